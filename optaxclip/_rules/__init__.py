@@ -1,0 +1,1 @@
+"""Limits that follow the history of the norms. A zero norm never enters a history."""
