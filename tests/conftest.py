@@ -1,0 +1,45 @@
+import hypothesis
+import jax
+import pytest
+
+jax.config.update("jax_num_cpu_devices", 8)
+
+
+def set_promotion(dtypes, ranks):
+    """For all threads, which JAX's context managers do not reach."""
+    jax.config.update("jax_numpy_dtype_promotion", dtypes)
+    jax.config.update("jax_numpy_rank_promotion", ranks)
+
+
+set_promotion("strict", "raise")
+
+hypothesis.settings.register_profile(
+    "seeded",
+    derandomize=True,
+    deadline=None,
+    max_examples=30,
+    database=None,
+    suppress_health_check=[hypothesis.HealthCheck.too_slow],
+)
+hypothesis.settings.load_profile("seeded")
+
+
+@pytest.fixture
+def standard_promotion():
+    """For tests that run other libraries' code, which is not written for strict promotion."""
+    set_promotion("standard", "allow")
+    yield
+    set_promotion("strict", "raise")
+
+
+@pytest.fixture
+def x64():
+    with jax.enable_x64():
+        yield
+
+
+@pytest.fixture(autouse=True, scope="module")
+def _release_compiled_programs():
+    """Thousands of them would exhaust the process's memory maps."""
+    yield
+    jax.clear_caches()

@@ -1,0 +1,69 @@
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+NAN, INF = float("nan"), float("inf")
+
+
+def f32(*values):
+    return jnp.array(values, jnp.float32)
+
+
+def f64(x):
+    x = np.asarray(x)
+    return x.astype(np.complex128 if np.iscomplexobj(x) else np.float64)
+
+
+def norm64(tree, p=2.0):
+    """The reference norm, in float64 NumPy."""
+    sizes = np.concatenate([np.abs(f64(x)).ravel() for x in jax.tree.leaves(tree)])
+    peak = sizes.max(initial=0)
+    return peak if p == INF or peak == 0 else peak * np.sum((sizes / peak) ** p) ** (1 / p)
+
+
+def clip64(tree, limit, p=2.0):
+    norm = norm64(tree, p)
+    return jax.tree.map(lambda x: f64(x) * (limit / norm if norm > limit else 1), tree)
+
+
+def random_like(shapes, seed=0, scale=1.0, dtype=jnp.float32):
+    rng = np.random.default_rng(seed)
+    return jax.tree.map(
+        lambda shape: jnp.asarray(scale * rng.standard_normal(shape), dtype),
+        shapes,
+        is_leaf=lambda x: isinstance(x, tuple),
+    )
+
+
+def once(tx, grads, params=None, **extra):
+    """The updates and state after a first step."""
+    return tx.update(grads, tx.init(grads if params is None else params), params, **extra)
+
+
+def run(tx, sequence, params=None, state=None, **extra):
+    """The stacked updates and the last state. Each of `extra` has a value for each step."""
+    if isinstance(sequence, list):
+        sequence = jax.tree.map(lambda *xs: jnp.stack(xs), *sequence)
+    if state is None:
+        state = tx.init(jax.tree.map(lambda x: x[0], sequence) if params is None else params)
+
+    def step(state, inputs):
+        return tx.update(inputs[0], state, params, **inputs[1])[::-1]
+
+    return jax.lax.scan(step, state, (sequence, extra))[::-1]
+
+
+def close(actual, expected, rtol=1e-5, atol=0.0):
+    """`expected` may spell each array as a list."""
+    jax.tree.map(
+        lambda a, e: np.testing.assert_allclose(f64(a), f64(e), rtol, atol), actual, expected
+    )
+
+
+def same_bits(actual, expected):
+    def check(a, e):
+        a, e = np.asarray(a), np.asarray(e)
+        assert (a.dtype, a.shape) == (e.dtype, e.shape)
+        assert a.tobytes() == e.tobytes(), (a, e)
+
+    jax.tree.map(check, actual, expected)

@@ -1,0 +1,105 @@
+"""The rule interface, and the history rules where they differ from their references."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import optaxclip as oc
+from helpers import INF, NAN, close, f32, once, run, same_bits
+
+rules = pytest.mark.parametrize(
+    "make",
+    [
+        functools.partial(oc.autoclip, window=16),
+        functools.partial(oc.autoclip, window=16, include_current=False),
+        functools.partial(oc.zclip, warmup=5),
+        functools.partial(oc.zclip, warmup=5, max_norm=None),
+        functools.partial(oc.adagc, warmup=5, max_norm=None),
+        functools.partial(oc.clip_by_rolling_std, window=8),
+    ],
+)
+
+
+def noisy(count, seed=0):
+    return 1 + 0.05 * np.random.default_rng(seed).standard_normal(count, np.float32)
+
+
+def test_what_a_rule_is_shown():
+    seen = []
+    tx = oc.clip_by_rule(lambda m: seen.append(m) or m.extra["budget"], per="*", ord=1)
+    grads, params = {"a10": f32(1, -2), "a9": f32(NAN)}, {"a10": f32(5, 6), "a9": f32(-7)}
+    _, state = once(tx, grads, params, budget=1.5)
+    updates, _ = tx.update(grads, state, params, budget=1.5)
+    close(updates["a10"], [0.5, -1])
+    m = seen[-1]
+    close((m.norm, m.param_norm, m.size, m.step), ([0, 3], [7, 11], [1, 2], [0, 1]))
+
+
+def test_the_engine_keeps_a_bad_group_out_of_the_state():
+    rule = oc.Rule(
+        lambda n: {"calls": jnp.zeros((n, 2))}, lambda m, s: (INF, {"calls": s["calls"] + 1})
+    )
+    _, state = run(oc.clip_by_rule(rule, per="*"), {"a": f32(1, NAN, INF), "b": f32(1, 1, 1)})
+    close(state.rule_state["calls"], [[1, 1], [3, 3]])
+
+
+def test_a_rule_cannot_flip_the_sign():
+    close(once(oc.clip_by_rule(lambda m: -1), f32(3, 4))[0], [0, 0])
+
+
+@rules
+def test_groups_have_separate_histories(make):
+    a, b = 0.1 * noisy(30), 0.01 * noisy(30, 1)
+    a[20], b[9], b[25] = 0.9, NAN, 0.5
+    together, _ = run(make(per="*"), {"a": a, "b": b})
+    close(together, {"a": run(make(), a)[0], "b": run(make(), b)[0]})
+    assert together["a"][20] < 0.2 and together["b"][25] < 0.02
+
+
+@rules
+@pytest.mark.parametrize("bad", [NAN, INF, 0.0])
+def test_history_is_untouched(make, bad):
+    tx = make()
+    for length in (0, 3, 12):
+        state = run(tx, noisy(length))[1] if length else tx.init(0.0)
+        same_bits(tx.update(bad, state)[1].rule_state, state.rule_state)
+
+
+@rules
+@pytest.mark.parametrize("zeros", [0, 1, 40])
+def test_zero_gradients_do_not_pin_the_limit(make, zeros):
+    norms = 0.5 * noisy(20)
+    updates, _ = run(make(), np.concatenate([np.zeros(zeros, np.float32), norms]))
+    assert (updates[zeros:] > 0.7 * norms).all()
+
+
+@rules
+def test_a_spike_whose_square_overflows_does_not_poison_the_history(make):
+    norms = noisy(40)
+    norms[[2, 20]] = 1e30
+    updates, state = run(make(), norms)
+    assert all(np.isfinite(x).all() for x in jax.tree.leaves((updates, state.rule_state)))
+    assert (updates > 0.5).all()
+
+
+@pytest.mark.parametrize(("std_floor", "steps"), [(0.0, None), (0.1, 700), (0.2, 130)])
+def test_zclip_freezes_after_a_lasting_rise_unless_it_has_a_floor(std_floor, steps):
+    norms = noisy(1100) * np.repeat(np.float32([1, 3]), [100, 1000])
+    updates, _ = run(oc.zclip(max_norm=None, std_floor=std_floor), norms)
+    if steps is None:
+        assert updates[-100:].max() < 1.2
+    else:
+        close(updates[100 + steps :], norms[100 + steps :])
+
+
+def test_zclip_takes_limits_by_group():
+    tx = oc.zclip(max_norm={"a": lambda step: 2.0, "*": None}, per="*")
+    close(once(tx, {"a": f32(8), "b": f32(8)})[0], {"a": [2], "b": [8]})
+
+
+def test_adagc_warms_up_on_the_finite_groups_together():
+    updates, _ = once(oc.adagc(), {"a": f32(3), "b": f32(4), "c": f32(NAN)})
+    close(updates, {"a": [0.6], "b": [0.8], "c": [NAN]})
