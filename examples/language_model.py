@@ -1,0 +1,132 @@
+"""Trains a small transformer on text with corrupt batches, under four kinds of protection.
+
+It uses scanned layers, bfloat16 activations, accumulation, and every device at hand. With
+--checkpoints, a run that is stopped and started again carries on from its last checkpoint.
+"""
+
+import argparse
+import contextlib
+import pathlib
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import orbax.checkpoint as ocp
+from jax.sharding import AxisType, NamedSharding
+from tqdm import trange
+
+import data
+import optaxclip as oc
+
+VOCABULARY, WIDTH, LENGTH, ACCUMULATE = 128, 64, 32, 2
+
+# with_clipping always drops a micro-batch that holds a NaN. These differ on finite spikes.
+METHODS = {
+    "none": {"clipper": optax.identity()},
+    "fixed": {"clipper": oc.clip_by_global_norm(1.0)},
+    "zclip": {"clipper": oc.zclip(max_norm=None, std_floor=0.1, per="layers/*", stacked="layers")},
+    "skip": {"clipper": optax.identity(), "skip_above": 10.0},
+}
+
+
+class Layer(nn.Module):
+    @nn.compact
+    def __call__(self, x: jax.Array, _: None) -> tuple[jax.Array, None]:
+        attend = nn.MultiHeadAttention(num_heads=2, dtype=jnp.bfloat16)
+        x += attend(nn.LayerNorm()(x), mask=nn.make_causal_mask(x[..., 0]))
+        hidden = nn.gelu(nn.Dense(2 * WIDTH, dtype=jnp.bfloat16)(nn.LayerNorm()(x)))
+        return x + nn.Dense(WIDTH, dtype=jnp.bfloat16)(hidden), None
+
+
+class Transformer(nn.Module):
+    @nn.compact
+    def __call__(self, tokens: jax.Array) -> jax.Array:
+        x = nn.Embed(VOCABULARY, WIDTH)(tokens) + nn.Embed(LENGTH, WIDTH)(jnp.arange(LENGTH))
+        layers = nn.scan(Layer, variable_axes={"params": 0}, split_rngs={"params": True}, length=2)
+        x, _ = layers(name="layers")(x, None)
+        return nn.Dense(VOCABULARY)(nn.LayerNorm()(x))
+
+
+def loss_of(params: dict, batch: dict) -> jax.Array:
+    logits = Transformer().apply({"params": params}, batch["inputs"])
+    losses = optax.softmax_cross_entropy_with_integer_labels(logits, batch["targets"])
+    return jnp.mean(batch["weights"] * losses) / jnp.log(2.0)
+
+
+def make_batch(text: np.ndarray, index: int, size: int, corrupt: bool) -> dict:
+    """After the first 60, one in 25 has random targets with huge weights, and one in 100 a NaN."""
+    rng = np.random.default_rng(index)
+    rows = text[rng.integers(len(text) - LENGTH, size=(size, 1)) + np.arange(LENGTH + 1)]
+    targets, weights = rows[:, 1:], np.ones((size, LENGTH), np.float32)
+    if corrupt and index >= 60 and index % 25 == 10:
+        targets, weights = rng.integers(VOCABULARY, size=targets.shape), 300 * weights
+    if corrupt and index % 100 == 70:
+        weights[0, 0] = np.nan
+    return {"inputs": rows[:, :-1], "targets": targets, "weights": weights}
+
+
+def train(method: str, steps: int, stop: int, directory: pathlib.Path | None) -> tuple[float, dict]:
+    devices = jax.device_count()
+    mesh = jax.make_mesh((devices,), ("devices",), (AxisType.Auto,))
+    by_example, size = NamedSharding(mesh, jax.P("devices")), devices * -(-16 // devices)
+
+    def sharding_of(x: jax.Array) -> NamedSharding:
+        """Splits the last axis of each matrix. Under jit, the clipper needs no word of this."""
+        split = x.ndim > 1 and x.shape[-1] % devices == 0
+        return NamedSharding(mesh, jax.P(*[None] * (x.ndim - 1), "devices") if split else jax.P())
+
+    adamw = optax.adamw(optax.cosine_decay_schedule(5e-3, steps // ACCUMULATE + 1))
+    tx = oc.with_clipping(adamw, accumulate=ACCUMULATE, **METHODS[method])
+    params = Transformer().init(jax.random.key(0), jnp.zeros((1, LENGTH), int))["params"]
+    run = {"params": params, "opt_state": tx.init(params)}
+    shardings = jax.tree.map(sharding_of, run)
+    run = jax.device_put(run, shardings)
+
+    @jax.jit(out_shardings=shardings)
+    def step(run: dict, batch: dict) -> dict:
+        loss, grads = jax.value_and_grad(loss_of)(run["params"], batch)
+        updates, opt_state = tx.update(grads, run["opt_state"], run["params"], value=loss)
+        return {"params": optax.apply_updates(run["params"], updates), "opt_state": opt_state}
+
+    train_text, test_text = data.text()
+    with contextlib.ExitStack() as stack:
+        start, manager = 0, None
+        if directory:
+            options = ocp.CheckpointManagerOptions(max_to_keep=1)
+            manager = ocp.CheckpointManager(directory.resolve() / method, options=options)
+            if start := stack.enter_context(manager).latest_step() or 0:
+                run = manager.restore(start, args=ocp.args.StandardRestore(run))
+                print(f"{method}: resuming after micro-batch {start}")
+        for index in trange(start, stop, desc=method, leave=False):
+            batch = jax.device_put(make_batch(train_text, index, size, corrupt=True), by_example)
+            run = jax.block_until_ready(step(run, batch))
+            if manager and ((index + 1) % 200 == 0 or index + 1 == stop):
+                manager.save(index + 1, args=ocp.args.StandardSave(run))
+    bits = jax.jit(loss_of)(run["params"], make_batch(test_text, 0, 512, corrupt=False))
+    return float(bits), oc.metrics(run["opt_state"])
+
+
+def main(argv: list[str] | None = None) -> dict[str, float]:
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("--methods", nargs="+", choices=METHODS, default=list(METHODS))
+    parser.add_argument("--steps", type=int, default=1000, help="number of micro-batches")
+    parser.add_argument("--stop", type=int, help="stop early, after this many")
+    parser.add_argument(
+        "--checkpoints", type=pathlib.Path, help="a folder to save to and resume from"
+    )
+    args = parser.parse_args(argv)
+
+    results = {}
+    for method in args.methods:
+        results[method], report = train(
+            method, args.steps, args.stop or args.steps, args.checkpoints
+        )
+        skipped = report["skip/skipped_steps"]
+        print(f"{method:<6} test bits per character {results[method]:.3f}, skipped {skipped}")
+    return results
+
+
+if __name__ == "__main__":
+    main()

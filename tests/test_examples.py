@@ -1,0 +1,87 @@
+"""A short run of each example."""
+
+import json
+import math
+import re
+
+import jax
+import numpy as np
+import pytest
+
+import data
+import flow
+import flow_study
+import gan
+import language_model
+import resnet
+from helpers import close, random_like
+
+pytestmark = pytest.mark.usefixtures("standard_promotion")
+
+
+def test_the_splits_do_not_overlap():
+    train, validation, test = ({row.tobytes() for row in split.pixels} for split in data.digits())
+    assert [len(train | validation | test), len(validation), len(test)] == [1797, 300, 300]
+
+
+def test_the_flows_log_determinant_is_its_jacobians():
+    model, x = flow.Flow(3), random_like((1, 6))
+    shapes = jax.tree.map(np.shape, model.init(jax.random.key(0), x))
+    params = random_like(shapes, scale=0.3)
+    jacobian = jax.jacobian(lambda row: model.apply(params, row[None])[0][0])(x[0])
+    close(model.apply(params, x)[1][0], np.linalg.slogdet(jacobian)[1], atol=1e-5)
+
+
+@pytest.mark.parametrize("clip", flow.CLIPPERS)
+def test_flow(clip, tmp_path, capsys):
+    picture = tmp_path / "flow.png"
+    bits = flow.main(
+        [*f"--clip {clip} --depth 4 --steps 60 --lr 0.01 --plot".split(), str(picture)]
+    )
+    assert bits < math.log2(data.LEVELS)
+    rate = "-" if clip == "value" else r"[\d.]+%"
+    assert len(re.findall(rf"flows_\d +[\d.]+ +{rate}", capsys.readouterr().out)) == 4
+    assert picture.read_bytes().startswith(b"\x89PNG")
+
+
+def test_the_study_resumes(tmp_path, capsys):
+    results = tmp_path / "study.jsonl"
+    argv = ["--results", str(results), "--methods", "per-flow 1"]
+    argv += ["--depths", "2", "--optimizers", "SGD", "--steps", "20", "--seeds", "2"]
+    flow_study.main(argv)
+    table, whole = capsys.readouterr().out, results.read_text()
+    assert re.search(r"\| 2 \| per-flow 1 \| \d\.\d+ ± ", table)
+    results.write_text(whole[:-20])
+    flow_study.main(argv)
+    assert capsys.readouterr().out == table
+    assert results.read_text() == whole[:-20] + "\n" + whole.splitlines()[-1]
+    assert json.loads(whole.splitlines()[-1])["seed"] == 1
+
+
+def test_the_study_chooses_its_rate_on_validation_data():
+    def runs(validation, test, diverged=False):
+        return [{"validation": validation, "test": test, "diverged": diverged, "clip_rate": 0.5}]
+
+    row = flow_study.summarize({1: runs(3, 1), 2: runs(2, 4), 3: runs(1, 1, True)})
+    assert row == ["4.000 ± 0.000", "2", "50%", "1.000", "33% (0 0 1)"]
+
+
+def test_resnet():
+    accuracy = resnet.main(["--depth", "2", "--steps", "80", "--seeds", "1", "--lr", "1"])
+    assert accuracy["agc"][0] > 0.7 > accuracy["none"][0]
+
+
+def test_the_language_model_resumes(tmp_path, capsys):
+    argv = ["--methods", "zclip", "--steps", "80"]
+    unbroken = language_model.main(argv)
+    assert unbroken["zclip"] < 5 and "skipped 1" in capsys.readouterr().out
+    argv += ["--checkpoints", str(tmp_path)]
+    language_model.main([*argv, "--stop", "55"])
+    close(language_model.main(argv), unbroken)
+    assert "resuming after micro-batch 55" in capsys.readouterr().out
+
+
+def test_gan(capsys):
+    before, after = gan.main(["--steps", "300"])
+    assert after < before
+    assert "generator/clip_rate/params/Dense_0" in capsys.readouterr().out
