@@ -21,7 +21,7 @@ SHAPES = {
 EXAMPLES = 4
 
 
-@dataclasses.dataclass
+@dataclasses.dataclass(eq=False)  # Hashed by identity, so that an entry can key a cache.
 class Entry:
     factory: Callable
     arguments: dict

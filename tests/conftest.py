@@ -1,5 +1,6 @@
 import hypothesis
 import jax
+import orbax.checkpoint as ocp
 import pytest
 
 jax.config.update("jax_num_cpu_devices", 8)
@@ -36,6 +37,19 @@ def standard_promotion():
 def x64():
     with jax.enable_x64():
         yield
+
+
+@pytest.fixture
+def through_orbax(tmp_path):
+    """Saves a tree and restores it, into `target` if one is given."""
+
+    def round_trip(tree, target=None):
+        with ocp.StandardCheckpointer() as checkpointer:
+            checkpointer.save(tmp_path / "saved", tree)
+            checkpointer.wait_until_finished()
+            return checkpointer.restore(tmp_path / "saved", target)
+
+    return round_trip
 
 
 @pytest.fixture(autouse=True, scope="module")

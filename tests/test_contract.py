@@ -8,7 +8,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
-import orbax.checkpoint as ocp
 import pytest
 
 import optaxclip as oc
@@ -78,7 +77,7 @@ def test_norms_are_right_at_any_magnitude(entry):
 
 
 @each()
-def test_a_resumed_run_equals_an_unbroken_one(entry, tmp_path):
+def test_a_resumed_run_equals_an_unbroken_one(entry, through_orbax):
     tx, params, steps = entry.build(), make_params(), entry.steps()
     update = jax.jit(tx.update)
 
@@ -93,11 +92,8 @@ def test_a_resumed_run_equals_an_unbroken_one(entry, tmp_path):
     unbroken = advance(middle, steps[3:])
     restored = flax.serialization.from_bytes(tx.init(params), flax.serialization.to_bytes(middle))
     same_bits(advance(restored, steps[3:]), unbroken)
-    with ocp.StandardCheckpointer() as checkpointer:
-        checkpointer.save(tmp_path / "state", {"opt": middle, "params": params})
-        checkpointer.wait_until_finished()
-        target = {"opt": tx.init(params), "params": params}
-        restored = checkpointer.restore(tmp_path / "state", target)["opt"]
+    target = {"opt": tx.init(params), "params": params}
+    restored = through_orbax({"opt": middle, "params": params}, target)["opt"]
     same_bits(advance(restored, steps[3:]), unbroken)
 
 
@@ -184,12 +180,8 @@ def test_works_inside_optax_wrappers(entry):
 
     expected = step(tx)
     close(step(optax.chain(optax.identity(), tx)), expected)
-    injected = (
-        optax.inject_hyperparams(entry.factory, static_args=entry.static)
-        if hasattr(entry.factory, "__name__")
-        else None
-    )
-    if injected:
+    if hasattr(entry.factory, "__name__"):
+        injected = optax.inject_hyperparams(entry.factory, static_args=entry.static)
         close(step(injected(**entry.arguments)), expected)
     if not entry.per_example:  # These two need updates with the gradients' shapes.
         close(step(optax.apply_if_finite(tx, 3)), expected)

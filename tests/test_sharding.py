@@ -11,7 +11,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
-import orbax.checkpoint as ocp
 import pytest
 from jax import P
 from jax.sharding import AxisType, NamedSharding
@@ -50,8 +49,7 @@ def grad_specs(entry, kind):
 
 
 @functools.cache
-def _reference(name):
-    entry = CATALOG[name]
+def _reference(entry):
     steps = entry.steps()
     steps[3]["flows_0"]["kernel"] = steps[3]["flows_0"]["kernel"].at[..., -1, -1].set(NAN)
     steps[6] = optax.tree.scale(1e25, steps[6])
@@ -61,7 +59,7 @@ def _reference(name):
 
 def assert_matches_one_device(entry, update, state):
     """The steps include a NaN on one shard, and squares that overflow."""
-    steps, expected, report = _reference(next(k for k, v in CATALOG.items() if v is entry))
+    steps, expected, report = _reference(entry)
     for index, grads in enumerate(steps):
         updates, state = update(grads, state)
         close(updates, jax.tree.map(lambda x, index=index: x[index], expected), 1e-4, 1e-6)
@@ -85,7 +83,7 @@ def test_jit(entry, kind, axis_type):
     mesh, tx = make_mesh(kind, axis_type), entry.build()
     params = place(make_params(), mesh, SPECS[kind])
     shard = functools.partial(place, mesh=mesh, specs=grad_specs(entry, kind))
-    _reference(next(k for k, v in CATALOG.items() if v is entry))
+    _reference(entry)  # Cached now, so that it is computed outside the mesh.
     with jax.set_mesh(mesh):
         update, state = jax.jit(tx.update), tx.init(params)
         updates = assert_matches_one_device(entry, lambda g, s: update(shard(g), s, params), state)
@@ -236,7 +234,7 @@ def test_bad_specs():
 
 
 @pytest.mark.usefixtures("standard_promotion")
-def test_a_state_saved_on_one_mesh_restores_on_another(tmp_path):
+def test_a_state_saved_on_one_mesh_restores_on_another(through_orbax):
     entry = CATALOG["zclip"]
     tx, steps = optax.chain(entry.build(), optax.adam(0.1)), entry.steps()
 
@@ -247,10 +245,7 @@ def test_a_state_saved_on_one_mesh_restores_on_another(tmp_path):
 
     _, saved = advance(tx.init(make_params()), steps[:5], "1d")
     _, target = advance(tx.init(make_params()), steps[:1], "2d")
-    with ocp.StandardCheckpointer() as checkpointer:
-        checkpointer.save(tmp_path / "state", saved)
-        checkpointer.wait_until_finished()
-        restored = checkpointer.restore(tmp_path / "state", target)
+    restored = through_orbax(saved, target)
     same_bits(restored, saved)
     close(advance(restored, steps[5:], "2d"), advance(saved, steps[5:], "1d"), 1e-4, 1e-6)
     upgraded = oc.upgrade_state(saved, target)

@@ -55,7 +55,6 @@ def test_examples_are_clipped_before_they_are_accumulated():
     close(updates, [0.125, 0.375])
 
 
-@pytest.mark.usefixtures("standard_promotion")
 def test_lookahead_around_accumulation():
     tx = optax.lookahead(oc.with_clipping(optax.sgd(1.0), CLIP, accumulate=2), 2, 0.5)
     params = optax.LookaheadParams.init_synced(jnp.zeros(2))

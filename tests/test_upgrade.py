@@ -3,7 +3,6 @@ import flax.serialization
 import jax
 import jax.numpy as jnp
 import optax
-import orbax.checkpoint as ocp
 import pytest
 from flax import nnx
 
@@ -28,13 +27,6 @@ NEW = [
 ]
 
 
-def through_orbax(tree, folder, target=None):
-    with ocp.StandardCheckpointer() as checkpointer:
-        checkpointer.save(folder / "saved", tree)
-        checkpointer.wait_until_finished()
-        return checkpointer.restore(folder / "saved", target)
-
-
 def adam_of(state):
     def is_adam(x):
         return isinstance(x, optax.ScaleByAdamState | optax.ScaleByScheduleState)
@@ -43,14 +35,14 @@ def adam_of(state):
 
 
 @pytest.mark.parametrize("old", OLD)
-def test_linen_checkpoints(old, tmp_path):
+def test_linen_checkpoints(old, through_orbax):
     params = nn.Sequential([nn.Dense(3) for _ in range(12)]).init(jax.random.key(0), X)["params"]
     _, state = run(OLD[old], [params] * 3, params)
     packed = flax.serialization.to_bytes(state)
     sources = [
         flax.serialization.from_bytes(OLD[old].init(params), packed),
         flax.serialization.msgpack_restore(packed),
-        through_orbax({"state": state}, tmp_path)["state"],
+        through_orbax({"state": state})["state"],
     ]
     for tx in NEW:
         fresh = tx.init(params)
@@ -62,12 +54,12 @@ def test_linen_checkpoints(old, tmp_path):
 
 
 @pytest.mark.parametrize("old", OLD)
-def test_nnx_checkpoints(old, tmp_path):
+def test_nnx_checkpoints(old, through_orbax):
     model = nnx.Sequential(*(nnx.Linear(3, 3, rngs=nnx.Rngs(i)) for i in range(12)))
     step = nnx.jit(lambda model, opt: opt.update(model, nnx.grad(lambda m: m(X).sum())(model)))
     before = nnx.Optimizer(model, OLD[old], wrt=nnx.Param)
     step(model, before)
-    raw = through_orbax(nnx.state(before), tmp_path)
+    raw = through_orbax(nnx.state(before))
     for tx in NEW[:2]:
         by_state, by_field = (nnx.Optimizer(model, tx, wrt=nnx.Param) for _ in range(2))
         nnx.update(by_state, oc.upgrade_state(raw, nnx.state(by_state)))
