@@ -1,0 +1,104 @@
+"""What a release pins: a state of each kind, and the public interface.
+
+`PYTHONPATH=tests python tests/release/released.py VERSION` saves whatever has no file yet. Never
+rewrite a file that it has saved. For a new kind of state, add a line to `KINDS`.
+"""
+
+import dataclasses
+import inspect
+import json
+import pathlib
+import pickle
+import sys
+
+import flax.serialization
+import jax
+import jax.numpy as jnp
+import optax
+
+import optaxclip as oc
+from helpers import run
+
+DATA = pathlib.Path(__file__).parents[1] / "data"
+KINDS = {
+    "global": oc.clip_by_global_norm(1.0),
+    "groups": oc.clip_by_subtree_norm(1.0, ["flows_*", "stack/*"], stacked="stack", name="own"),
+    "no_groups": oc.clip_by_leaf_norm(1.0, exclude="*"),
+    "value": oc.clip(lambda step: 1.0 / (1.0 + step)),
+    "agc": oc.adaptive_grad_clip(0.9),
+    "autoclip": oc.autoclip(window=6, per="flows_*"),
+    "zclip": oc.zclip(warmup=3, max_norm=None, per="flows_*"),
+    "adagc": oc.adagc(warmup=2),
+    "rolling_std": oc.clip_by_rolling_std(1.0, window=4),
+    "rule": oc.clip_by_rule(oc.Rule(jnp.ones, lambda m, last: (last, m.norm)), per="*"),
+    "skip": oc.skip_bad_steps(optax.trace(0.5), sigma=2.0, window=6),
+    "step": oc.with_clipping(optax.trace(0.5), oc.clip_by_global_norm(1.0), skip_sigma=6.0),
+    "accumulate": oc.with_clipping(optax.trace(0.5), oc.clip_by_global_norm(1.0), accumulate=3),
+}
+REPORTERS = KINDS | {
+    "per_example": oc.clip_per_example(1.0, per="flows_*"),
+    "shared_name": optax.chain(KINDS["step"], KINDS["step"]),
+}
+
+
+def tree_at(t):
+    wave = jnp.sin(t + jnp.arange(4.0) * t) * (9.0 if t == 8 else 1.0)
+    bad = jnp.nan if t == 3 else 0.0
+    return {"flows_2": wave[:2] + bad, "flows_10": wave.reshape(2, 2), "stack": wave[2:]}
+
+
+def advance(tx, steps, state=None):
+    trees, losses = [tree_at(t) for t in steps], jnp.cos(jnp.array(steps, float))
+    return run(tx, trees, tree_at(1), state, value=losses)
+
+
+def exports():
+    plots = {f"plot.{name}": getattr(oc.plot, name) for name in oc.plot.__all__}
+    return {name: getattr(oc, name) for name in oc.__all__} | plots
+
+
+def selectors():
+    """Option values that a config, pickled beside a state, may hold."""
+    return {"optional": oc.optional("a"), "labels": oc.labels("a"), "where": oc.where(max)}
+
+
+def shape_of(export):
+    """The arguments of a function, or the attributes of a class, as they would be written."""
+    if inspect.isclass(export):
+        fields = dataclasses.fields(export) if dataclasses.is_dataclass(export) else ()
+        names = {*vars(export), *(field.name for field in fields)}
+        return {"attributes": sorted(name for name in names if not name.startswith("_"))}
+    found = {"positional": [], "keyword_only": []}
+    for argument in inspect.signature(export).parameters.values() if callable(export) else ():
+        kind = "keyword_only" if argument.kind is argument.KEYWORD_ONLY else "positional"
+        found[kind].append(str(argument.replace(annotation=argument.empty)))
+    return found
+
+
+def metric_keys(kind):
+    return list(oc.metrics(REPORTERS[kind].init(tree_at(1))))
+
+
+def save(path, content):
+    if not path.exists():
+        path.write_bytes(content)
+
+
+def main(version):
+    for kind, tx in KINDS.items():
+        _, state = advance(tx, range(1, 6))
+        updates, _ = advance(tx, range(6, 11), state)
+        # As NumPy arrays: a pickled JAX array names JAX's private modules.
+        record = {"state": state, "metrics": oc.metrics(state), "next_updates": updates}
+        save(DATA / f"states/{kind}.msgpack", flax.serialization.to_bytes(record))
+        save(DATA / f"states/{kind}.pickle", pickle.dumps(jax.device_get(record), 4))
+    interface = {
+        "exports": {name: shape_of(export) for name, export in exports().items()},
+        "metrics": {kind: metric_keys(kind) for kind in REPORTERS},
+    }
+    save(DATA / f"interface/{version}.json", f"{json.dumps(interface, indent=1)}\n".encode())
+    save(DATA / f"interface/{version}.pickle", pickle.dumps(exports() | selectors(), 4))
+
+
+if __name__ == "__main__":
+    main(sys.argv[1])

@@ -1,0 +1,49 @@
+"""Every name, argument, default and metric key of a release must stay."""
+
+import json
+import pickle
+
+import pytest
+
+from released import DATA, exports, metric_keys, selectors, shape_of
+
+RELEASES = {path.stem: json.loads(path.read_text()) for path in DATA.glob("interface/*.json")}
+
+
+def each(section):
+    return pytest.mark.parametrize(
+        ("name", "released"),
+        [
+            pytest.param(name, released, id=f"{version}-{name}")
+            for version in sorted(RELEASES)
+            for name, released in RELEASES[version][section].items()
+        ],
+    )
+
+
+@each("exports")
+def test_an_export_takes_what_it_took(name, released):
+    now = shape_of(exports()[name])
+    for kind, old in released.items():
+        assert set(old) <= set(now[kind])
+        if kind == "positional":
+            assert now[kind][: len(old)] == old
+        if kind != "attributes":
+            assert all("=" in added for added in set(now[kind]) - set(old))
+
+
+@each("metrics")
+def test_metric_keys_stay(name, released):
+    assert set(released) <= set(metric_keys(name))
+
+
+@pytest.mark.parametrize("version", sorted(RELEASES))
+def test_pickled_exports_and_options_open(version):
+    saved = pickle.loads((DATA / f"interface/{version}.pickle").read_bytes())
+    now = exports() | selectors()
+    assert saved.keys() >= RELEASES[version]["exports"].keys()
+    for name, value in saved.items():
+        assert value is now[name] or (type(value), vars(value)) == (
+            type(now[name]),
+            vars(now[name]),
+        )

@@ -1,0 +1,53 @@
+"""States saved by a release must open, whole, in every later one."""
+
+import pickle
+import pickletools
+import subprocess
+import sys
+
+import flax.serialization
+import jax
+import pytest
+
+import optaxclip as oc
+from helpers import close, same_bits
+from released import DATA, KINDS, advance, tree_at
+
+each_kind = pytest.mark.parametrize("kind", KINDS)
+
+
+def assert_resumes(tx, state, saved):
+    fresh = tx.init(tree_at(1))
+    assert jax.tree.map(jax.typeof, state) == jax.tree.map(jax.typeof, fresh)
+    same_bits(oc.upgrade_state(saved["state"], fresh), state)
+    close({key: oc.metrics(state)[key] for key in saved["metrics"]}, saved["metrics"])
+    close(advance(tx, range(6, 11), state)[0], saved["next_updates"], atol=1e-5)
+
+
+@each_kind
+def test_flax_bytes_open_and_resume(kind):
+    saved = flax.serialization.msgpack_restore((DATA / f"states/{kind}.msgpack").read_bytes())
+    state = flax.serialization.from_state_dict(KINDS[kind].init(tree_at(1)), saved["state"])
+    same_bits(flax.serialization.to_state_dict(state), saved["state"])
+    assert_resumes(KINDS[kind], state, saved)
+
+
+@each_kind
+def test_a_pickle_opens_and_resumes(kind):
+    saved = pickle.loads((DATA / f"states/{kind}.pickle").read_bytes())
+    assert_resumes(KINDS[kind], saved["state"], saved)
+
+
+@each_kind
+def test_a_new_pickle_names_the_same_modules(kind):
+    def modules(pickled):
+        words = (word for _, word, _ in pickletools.genops(pickled) if isinstance(word, str))
+        return {word for word in words if word.startswith("optaxclip")}
+
+    saved = modules((DATA / f"states/{kind}.pickle").read_bytes())
+    assert saved and modules(pickle.dumps(KINDS[kind].init(tree_at(1)))) == saved
+
+
+def test_a_pickled_module_can_be_the_first_import():
+    program = "import pickle; print(pickle.loads(b'coptaxclip._rules.zclip\\nZClipState\\n.'))"
+    assert b"ZClipState" in subprocess.check_output([sys.executable, "-c", program])
