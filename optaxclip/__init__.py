@@ -1,30 +1,31 @@
 """Gradient clipping for JAX, as composable Optax transformations."""
 
 from optaxclip import plot as plot
-from optaxclip._agc import adaptive_grad_clip
-from optaxclip._by_norm import (
+from optaxclip._adopt import old_paths as _old_paths  # noqa: F401
+from optaxclip._adopt.config import from_config
+from optaxclip._adopt.upgrade import upgrade_state
+from optaxclip._base.patterns import optional
+from optaxclip._engine.driver import Measurement, Rule, clip_by_rule
+from optaxclip._inspect.describe import describe
+from optaxclip._inspect.metrics import metrics
+from optaxclip._methods.adagc import adagc
+from optaxclip._methods.agc import adaptive_grad_clip
+from optaxclip._methods.autoclip import autoclip
+from optaxclip._methods.functions import clip_backward, clip_grad_norm, clip_grad_value, tree_norm
+from optaxclip._methods.per_example import clip_per_example
+from optaxclip._methods.rolling_std import clip_by_rolling_std
+from optaxclip._methods.subtree_norm import (
     clip_by_block_rms,
     clip_by_global_norm,
     clip_by_leaf_norm,
     clip_by_subtree_norm,
 )
-from optaxclip._by_value import clip, clip_by_value
-from optaxclip._config import from_config
-from optaxclip._describe import describe
-from optaxclip._engine import Measurement, Rule, clip_by_rule
-from optaxclip._functions import clip_backward, clip_grad_norm, clip_grad_value, tree_norm
-from optaxclip._grouping import GLOBAL, LEAF, UNIT, labels
-from optaxclip._metrics import metrics
-from optaxclip._patterns import optional
-from optaxclip._per_example import clip_per_example
-from optaxclip._rules.adagc import adagc
-from optaxclip._rules.autoclip import autoclip
-from optaxclip._rules.rolling_std import clip_by_rolling_std
-from optaxclip._rules.zclip import zclip
-from optaxclip._selection import where
-from optaxclip._skip import skip_bad_steps
-from optaxclip._step import unscale, with_clipping
-from optaxclip._upgrade import upgrade_state
+from optaxclip._methods.value import clip, clip_by_value
+from optaxclip._methods.zclip import zclip
+from optaxclip._plan.grouping import GLOBAL, LEAF, UNIT, labels
+from optaxclip._plan.selection import where
+from optaxclip._step.assemble import unscale, with_clipping
+from optaxclip._step.guard import skip_bad_steps
 
 __all__ = [
     "GLOBAL",

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 import jax
 import numpy as np
 
-from optaxclip._paths import natural_order
+from optaxclip._base.paths import natural_order
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes

@@ -1,0 +1,1 @@
+"""The compiled arithmetic: norms and rescaling, on any mesh."""

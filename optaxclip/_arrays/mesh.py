@@ -1,0 +1,78 @@
+"""The `specs` option: what is split over which mesh axes inside `shard_map` or `pmap`."""
+
+import math
+from collections.abc import Iterable
+from typing import Any
+
+import jax
+from jax import lax
+
+from optaxclip._base.paths import Path, show
+
+Axes = tuple[str, ...]
+Split = tuple[Axes, ...]  # For each leading dimension, the mesh axes that split it.
+
+
+def check_specs(specs: Any) -> None:
+    for spec in jax.tree.leaves(specs, lambda x: isinstance(x, jax.P)):
+        if not isinstance(spec, jax.P):
+            raise TypeError(
+                f"`specs` must be a PartitionSpec or a prefix tree of them, as given to "
+                f"shard_map; found {spec!r}."
+            )
+
+
+def split_of(spec: Any) -> Split:
+    entries = () if spec is None else spec
+    return tuple(() if e is None else tuple(e) if isinstance(e, tuple) else (e,) for e in entries)
+
+
+def union(many: Iterable[Iterable[str]]) -> Axes:
+    return tuple(sorted({axis for axes in many for axis in axes}))
+
+
+def _size(axis: str) -> int | None:
+    try:
+        return lax.axis_size(axis)
+    except NameError:
+        return None
+
+
+def shards(axes: Axes) -> int:
+    """The number of pieces. `init` may run outside `shard_map`, where arrays are whole."""
+    return math.prod(_size(axis) or 1 for axis in axes)
+
+
+def require_bound(axes: Axes) -> None:
+    for axis in axes:
+        if _size(axis) is None:
+            raise ValueError(
+                f"`specs` names the mesh axis {axis!r}, but this call is not inside a shard_map "
+                "or pmap over it. Correct the name; under plain jit, leave `specs` out."
+            )
+
+
+def varying(leaf: Any) -> frozenset[str]:
+    return jax.typeof(leaf).manual_axis_type.varying if isinstance(leaf, jax.Array) else frozenset()
+
+
+def require_invariant(path: Path, leaf: Any) -> None:
+    """Without `specs`, a leaf that differs between devices has no one norm."""
+    if axes := varying(leaf):
+        raise ValueError(
+            f"{show(path)} varies over the mesh axes {sorted(axes)}, so its norm is ambiguous. "
+            "Pass `specs`, the PartitionSpecs that say how the gradients are split, or specs=P() "
+            "to use what is on each device."
+        )
+
+
+def psum(x: jax.Array, axes: Axes) -> jax.Array:
+    return lax.psum(x, axes) if axes else x
+
+
+def pmax(x: jax.Array, axes: Axes) -> jax.Array:
+    return lax.pmax(x, axes) if axes else x
+
+
+def pmean(x: jax.Array, axes: Axes) -> jax.Array:
+    return lax.pmean(x, axes) if axes else x

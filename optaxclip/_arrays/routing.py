@@ -1,0 +1,191 @@
+"""Moving small arrays between leaves and groups.
+
+A layout is static and hashable. Measuring a leaf gives its *part*: one number, or one for each
+layer or unit, with the leaf's rank. `collect` reduces parts to results and `spread` goes back.
+"""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from optaxclip._arrays import mesh
+
+LEFT_OUT = -1
+
+
+class Reduction(NamedTuple):
+    """The array axes that a norm runs over, and the mesh axes that split those."""
+
+    axes: tuple[int, ...]
+    across: mesh.Axes = ()
+
+
+class Slot(NamedTuple):
+    """Where one leaf belongs: the group of each of its layers, or `LEFT_OUT`."""
+
+    groups: tuple[int, ...]
+    rank: int
+    layer_axis: int | None
+    layer_mesh: mesh.Axes
+
+
+@dataclasses.dataclass(frozen=True)
+class Units:
+    """Parts stay as they are. Those of one batch are stacked, to share the work done on them."""
+
+    reductions: tuple[Reduction, ...]
+    manual: bool  # Whether `specs` splits anything.
+    batches: tuple[tuple[int, ...], ...]
+
+    def collect(self, parts: Sequence[Any], reduce: Callable[[Any], Any]) -> list[Any]:
+        """No unit spans two parts, so there is nothing to `reduce`."""
+        return self.stack(parts)
+
+    def stack(self, parts: Sequence[Any]) -> list[Any]:
+        return [
+            jax.tree.map(lambda *xs: jnp.stack(xs), *(parts[leaf] for leaf in batch))
+            for batch in self.batches
+        ]
+
+    def spread_results(self, results: Sequence[Any]) -> list[Any]:
+        parts: dict[int, Any] = {}
+        for batch, result in zip(self.batches, results, strict=True):
+            parts.update(zip(batch, _entries(result, list(range(len(batch)))), strict=True))
+        return [parts[leaf] for leaf in sorted(parts)]
+
+
+@dataclasses.dataclass(frozen=True)
+class Groups:
+    """The parts make one result: a vector with an entry for each group."""
+
+    reductions: tuple[Reduction, ...]
+    manual: bool
+    slots: tuple[Slot, ...]
+    count: int
+
+    def restore_left_out(self, new: list[jax.Array], old: list[jax.Array]) -> list[jax.Array]:
+        """`new`, with `old` in the layers that belong to no group."""
+        return [
+            jnp.where(_own_layers(jnp.ones(self.count, bool), slot, False), after, before)
+            if LEFT_OUT in slot.groups
+            else after
+            for slot, after, before in zip(self.slots, new, old, strict=True)
+        ]
+
+    def collect(self, parts: Sequence[Any], reduce: Callable[[Any], Any]) -> list[Any]:
+        """`reduce` gets matrices with a row for each group, and removes their last axis.
+
+        A scatter-add would be shorter, but it sums one by one on a CPU, which loses precision
+        over many leaves, and in no fixed order on a GPU.
+        """
+        flat, groups = jax.tree.map(lambda *xs: self._concatenate(xs), *parts), self._group_ids()
+        members: list[list[int]] = [[] for _ in range(self.count)]
+        for position, group in enumerate(groups):
+            if group != LEFT_OUT:
+                members[group].append(position)
+        by_size: dict[int, list[int]] = {}
+        for group, positions in enumerate(members):
+            by_size.setdefault(len(positions), []).append(group)
+        blocks = [
+            reduce(_take(flat, np.array([members[group] for group in alike])))
+            for alike in by_size.values()
+        ]
+        joined = jax.tree.map(lambda *xs: jnp.concatenate(xs), *blocks)
+        return [_take(joined, np.argsort(np.concatenate(list(by_size.values()))))]
+
+    def _group_ids(self) -> list[int]:
+        plain_first = sorted(self.slots, key=lambda slot: slot.layer_axis is not None)
+        return [group for slot in plain_first for group in slot.groups]
+
+    def _concatenate(self, parts: Sequence[jax.Array]) -> jax.Array:
+        pairs = list(zip(parts, self.slots, strict=True))
+        plain = [lax.reshape(part, (1,)) for part, slot in pairs if slot.layer_axis is None]
+        stacks = [_all_layers(part, slot) for part, slot in pairs if slot.layer_axis is not None]
+        # Without the barrier, XLA turns a sum over this into one addition after another.
+        return lax.optimization_barrier(jnp.concatenate(plain + stacks))
+
+    def spread_results(self, results: Sequence[Any]) -> list[Any]:
+        return self.spread(results[0], 1)
+
+    def spread(self, vectors: Any, fill: float) -> list[Any]:
+        """For each leaf, its groups' entries of a tree of vectors, shaped to broadcast against it.
+
+        Layers that are left out get `fill`.
+        """
+        plain = sorted({slot.groups[0] for slot in self.slots if slot.layer_axis is None})
+        entries = dict(zip(plain, _entries(vectors, plain), strict=True))
+        return [
+            entries[slot.groups[0]]
+            if slot.layer_axis is None
+            else jax.tree.map(functools.partial(_own_layers, slot=slot, fill=fill), vectors)
+            for slot in self.slots
+        ]
+
+
+Layout = Units | Groups
+
+
+def _take(tree: Any, index: np.ndarray) -> Any:
+    def take(x: jax.Array) -> jax.Array:
+        if np.array_equal(index.ravel(), np.arange(len(x))):
+            return x.reshape(index.shape + x.shape[1:])
+        return x.at[index % len(x)].get(mode="promise_in_bounds", wrap_negative_indices=False)
+
+    return jax.tree.map(take, tree)
+
+
+def _all_layers(part: jax.Array, slot: Slot) -> jax.Array:
+    """A stacked leaf's part as a vector that is whole on every device.
+
+    The layer axis may be sharded. Adding into zeros makes that an all-reduce, not an all-gather.
+    """
+    local = part.reshape(-1)
+    index = jnp.arange(len(local))
+    if slot.layer_mesh:
+        index += len(local) * lax.axis_index(slot.layer_mesh).astype(index.dtype)
+    sharding = jax.typeof(local).sharding
+    whole = (
+        jnp.zeros(len(slot.groups), local.dtype)
+        .at[index]
+        .add(
+            local,
+            unique_indices=True,
+            out_sharding=sharding.update(spec=jax.P()) if any(sharding.spec) else None,
+        )
+    )
+    return mesh.psum(whole, slot.layer_mesh)
+
+
+def _own_layers(vector: jax.Array, slot: Slot, fill: float) -> jax.Array:
+    layers = _take(jnp.pad(vector, (0, 1), constant_values=fill), np.array(slot.groups))
+    if slot.layer_mesh:
+        length = len(layers) // mesh.shards(slot.layer_mesh)
+        layers = lax.dynamic_slice_in_dim(layers, length * lax.axis_index(slot.layer_mesh), length)
+    return layers.reshape([-1 if axis == slot.layer_axis else 1 for axis in range(slot.rank)])
+
+
+def _entries(vectors: Any, wanted: list[int]) -> list[Any]:
+    def pick(indices: list[Any]) -> list[Any]:
+        return [_entry(vectors, index) for index in indices]
+
+    # XLA's CPU backend compiles one kernel for each distinct fusion, and a constant index would
+    # make every group's kernels distinct. It cannot see through this conditional.
+    def pick_unseen() -> list[Any]:
+        always, hidden = lax.optimization_barrier((jnp.array(True), indices))
+        return lax.cond(always, pick, lambda hidden: pick(hidden[:1]) * len(hidden), hidden)
+
+    indices = list(np.array(wanted, np.uint32))
+    if len(indices) < 2:
+        return pick(indices)
+    return lax.platform_dependent(cpu=pick_unseen, default=lambda: pick(indices))
+
+
+@jax.jit
+def _entry(vectors: Any, index: jax.Array) -> Any:
+    return jax.tree.map(lambda x: lax.dynamic_index_in_dim(x, index, keepdims=False), vectors)

@@ -1,0 +1,1 @@
+"""Checks, dtypes, paths and patterns, which know nothing of clipping."""

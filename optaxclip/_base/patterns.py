@@ -1,0 +1,134 @@
+"""Glob patterns over paths."""
+
+import dataclasses
+import difflib
+import re
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from optaxclip._base.paths import Path, nodes, show
+
+
+@dataclasses.dataclass(frozen=True)
+class OptionalPattern:
+    pattern: str | re.Pattern[str]
+
+
+Pattern = str | OptionalPattern
+
+
+def optional(pattern: str | re.Pattern[str]) -> OptionalPattern:
+    """Marks a pattern that may match nothing, which is otherwise an error.
+
+    Examples:
+        >>> tx = oc.clip_by_global_norm(1.0, exclude=oc.optional("head"))
+        >>> state = tx.init({"body": jnp.ones(3)})
+    """
+    if not isinstance(pattern, str | re.Pattern):
+        raise TypeError(f"`pattern` must be a string or a compiled regex, got {pattern!r}.")
+    return OptionalPattern(pattern)
+
+
+def unwrap(pattern: Any) -> Any:
+    return pattern.pattern if isinstance(pattern, OptionalPattern) else pattern
+
+
+def as_patterns(value: Any, argument: str, expected: str) -> list[Pattern]:
+    """A checked list from one pattern or several."""
+    patterns = list(value) if isinstance(value, list | tuple) else [value]
+    for pattern in patterns:
+        if not isinstance(unwrap(pattern), str):
+            raise TypeError(f"`{argument}` must be {expected}; got {pattern!r}.")
+        _compile(unwrap(pattern), argument)
+    return patterns
+
+
+_TOKEN = re.compile(r"(?<![^/])\*\*/|\*\*|\[!?+\]?+[^\]/]*\]|.", re.DOTALL)
+_WILDCARDS = {"**/": "(?:.*/)?", "**": ".+", "*": "[^/]*", "?": "[^/]"}
+
+
+def _translate(token: str) -> str:
+    if token in _WILDCARDS:
+        return _WILDCARDS[token]
+    if len(token) == 1:
+        return re.escape(token)
+    members = re.escape(token[1:-1].removeprefix("!")).replace(r"\-", "-")
+    return f"[^/{members}]" if token[1] == "!" else f"[{members}]"
+
+
+def _compile(glob: str, argument: str) -> re.Pattern[str] | None:
+    """The regex for the nodes that `glob` matches, or None if it has no wildcard."""
+    if not glob:
+        raise ValueError(f'`{argument}` holds an empty pattern. Name a key, or use "*".')
+    if not any(char in glob for char in "*?["):
+        return None
+    body = "".join(map(_translate, _TOKEN.findall(glob.strip("/"))))
+    try:
+        return re.compile(body if glob.startswith("/") else f"(?:.*/)?{body}", re.DOTALL)
+    except re.error as error:
+        raise ValueError(f"`{argument}` pattern {glob!r} is malformed: {error.msg}.") from None
+
+
+class Matcher:
+    """Matches paths against a list of patterns, and remembers which patterns found anything.
+
+    Patterns without wildcards are looked up, so a list that names every group stays linear.
+    """
+
+    def __init__(self, patterns: Sequence[Pattern], argument: str):
+        self._patterns = patterns
+        self._argument = argument
+        self._regexes: list[tuple[int, re.Pattern[str]]] = []
+        self._literals: dict[str, list[int]] = {}
+        self._cache: dict[Path, list[int]] = {}
+        for index, glob in enumerate(map(unwrap, patterns)):
+            if regex := _compile(glob, argument):
+                self._regexes.append((index, regex))
+            else:
+                self._literals.setdefault(glob.rstrip("/"), []).append(index)
+
+    def _at(self, node: Path) -> list[int]:
+        if node not in self._cache:
+            text = "/".join(node)
+            spellings = ["/".join(node[start:]) for start in range(len(node))]
+            spellings.append(f"/{text}".rstrip("/"))
+            found = [index for key in spellings for index in self._literals.get(key, ())]
+            found += [index for index, regex in self._regexes if node and regex.fullmatch(text)]
+            self._cache[node] = found
+        return self._cache[node]
+
+    def matches(self, path: Path) -> list[tuple[int, int]]:
+        """(depth, pattern index) of each match on the way down to `path`, outermost first."""
+        return [(len(node), index) for node in nodes(path) for index in sorted(self._at(node))]
+
+    def first(self, path: Path) -> int | None:
+        """The earliest pattern that covers `path`. "*" is last, even after keys are sorted."""
+        found = [index for _, index in self.matches(path)]
+        return min(found, key=lambda index: (self._patterns[index] == "*", index), default=None)
+
+    def require_all_matched(self) -> None:
+        """Raises for a pattern that matched none of the paths asked about."""
+        used = {index for found in self._cache.values() for index in found}
+        for index, pattern in enumerate(self._patterns):
+            if index not in used and isinstance(pattern, str):
+                raise no_match(self._argument, pattern, self._cache)
+
+
+def nearest(text: str, paths: Iterable[Path]) -> str:
+    """The few nodes whose last keys look most like `text`."""
+    wanted = text.strip("/")
+    depth = wanted.count("/") + 1
+
+    def distance(node: Path) -> tuple[float, int, Path]:
+        likeness = difflib.SequenceMatcher(None, wanted, "/".join(node[-depth:])).ratio()
+        return -likeness, len(node), node
+
+    known = {node for path in paths for node in nodes(path)[1:]} or {()}
+    return ", ".join(map(show, sorted(known, key=distance)[:4]))
+
+
+def no_match(argument: str, pattern: str, paths: Iterable[Path]) -> ValueError:
+    return ValueError(
+        f"`{argument}` pattern {pattern!r} matches nothing. Nearest: {nearest(pattern, paths)}. "
+        "Correct it, or wrap it in oc.optional(...) if it may miss."
+    )

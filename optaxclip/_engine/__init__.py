@@ -1,0 +1,1 @@
+"""The one driver behind every norm clipper, with its rules, views and states."""

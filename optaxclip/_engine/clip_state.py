@@ -1,0 +1,146 @@
+"""The state of a clipper. Its fields are a stored format: see docs/architecture.md."""
+
+import zlib
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import optax
+from jax import lax
+
+from optaxclip._base.dtypes import cast_like
+from optaxclip._base.paths import abridge, natural_order
+from optaxclip._plan.grouping import GLOBAL, WHOLE, Grouping, Plan
+
+
+class ClipState(NamedTuple):
+    """Arrays have one row for each group, in natural order.
+
+    Names are the keys of dicts without leaves, which pass through `jit` and checkpoints. Their
+    slashes keep `optax.tree.get` from finding them.
+    """
+
+    prefix: dict[str, tuple[()]]  # {"clip/": ()}
+    groups: Any  # {"/flows_0": (), ...}; empty for the global group.
+    signature: jax.Array  # A checksum of the names, for checkpoints that keep arrays only.
+    norm_before: jax.Array
+    norm_after: jax.Array
+    limit: jax.Array | None
+    finite_steps: jax.Array
+    nonfinite_steps: jax.Array
+    clipped_steps: jax.Array
+    clipped_fraction: jax.Array  # Of a step: what is left over when units or examples are counted.
+    rule_state: Any
+
+    @property
+    def calls(self) -> jax.Array:
+        """What a schedule is given. It counts every step, as the learning rate's does."""
+        return self.finite_steps[0] + self.nonfinite_steps[0]
+
+
+def store_prefix(name: str) -> dict[str, tuple[()]]:
+    return {f"{name}/": ()}
+
+
+def signature(*names: str) -> jax.Array:
+    return jnp.asarray(zlib.crc32("\n".join(names).encode()), jnp.uint32)
+
+
+def group_names(state: ClipState) -> list[str]:
+    if not isinstance(state.groups, dict):
+        return []
+    return sorted((key[1:] for key in state.groups), key=natural_order) or [WHOLE]
+
+
+def initial(
+    name: str, grouping: Grouping, plan: Plan, rule_state: Any = (), *, has_limit: bool = True
+) -> ClipState:
+    def zeros(dtype: Any = float) -> jax.Array:
+        return jnp.zeros(len(plan.names), dtype)
+
+    # optax.tree_map_params takes the state of a leafless tree as a prefix of the real state. A
+    # leaf is a prefix of any set of names.
+    groups: Any = {f"/{group}": () for group in plan.names if group != WHOLE}
+    if not groups and grouping.per is not GLOBAL:
+        groups = zeros(jnp.int32)
+    return ClipState(
+        prefix=store_prefix(name),
+        groups=groups,
+        signature=signature(name, *plan.names),
+        norm_before=zeros(),
+        norm_after=zeros(),
+        limit=zeros() if has_limit else None,
+        finite_steps=zeros(jnp.int32),
+        nonfinite_steps=zeros(jnp.int32),
+        clipped_steps=zeros(jnp.int32),
+        clipped_fraction=zeros(),
+        rule_state=rule_state,
+    )
+
+
+def foreign_state(problem: str) -> ValueError:
+    return ValueError(
+        f"`state` belongs to another clipper or grouping: {problem}. Make it with this "
+        "transformation's init(params), or carry a run over with oc.upgrade_state."
+    )
+
+
+def require_type(state: Any, kind: type) -> None:
+    if not isinstance(state, kind):
+        raise foreign_state(f"it is a {type(state).__name__}, not a {kind.__name__}")
+
+
+def outline(tree: Any) -> Any:
+    """What must stay the same in a state from step to step, dtypes apart."""
+    return jax.tree.structure(tree), [jnp.shape(leaf) for leaf in jax.tree.leaves(tree)]
+
+
+def check(state: Any, plan: Plan, rule_state: Any = (), *, has_limit: bool = True) -> None:
+    require_type(state, ClipState)
+    names = group_names(state) or [WHOLE]
+    if names != list(plan.names) or state.norm_before.shape != (len(names),):
+        held, wanted = (abridge([n or "global" for n in ns]) for ns in (names, plan.names))
+        raise foreign_state(
+            f"it has {state.norm_before.size} rows for the groups [{held}], but the gradients "
+            f"form [{wanted}]"
+        )
+    if outline(state.rule_state) != outline(rule_state) or (state.limit is None) == has_limit:
+        raise foreign_state("its history is that of another method or window")
+
+
+def count(counter: jax.Array, when: jax.Array) -> jax.Array:
+    return jnp.where(when, optax.safe_increment(counter), counter)
+
+
+def record(
+    state: ClipState,
+    *,
+    norm_before: jax.Array,
+    norm_after: jax.Array,
+    limit: jax.Array | None,
+    finite: jax.Array,
+    clipped: jax.Array,
+) -> ClipState:
+    """The state after a step. `clipped` is the share of each group that was scaled down."""
+    # Whole steps are counted in an integer, because a float32 count stops at 2**24.
+    share = jnp.where(finite, clipped.astype(state.clipped_fraction.dtype), 0)
+    fraction = state.clipped_fraction + share
+    new: dict[str, Any] = {
+        "norm_before": norm_before,
+        "norm_after": norm_after,
+        "limit": limit,
+        "finite_steps": count(state.finite_steps, finite),
+        "nonfinite_steps": count(state.nonfinite_steps, ~finite),
+        "clipped_steps": count(state.clipped_steps, fraction >= 1),
+        "clipped_fraction": jnp.where(fraction >= 1, fraction - 1, fraction),
+    }
+    return cast_like(state._replace(**lax.stop_gradient(new)), state)
+
+
+def keep_rows(advance: jax.Array, new: Any, old: Any) -> Any:
+    """`new` in the groups where `advance` holds, and `old` in the others."""
+
+    def choose(new: jax.Array, old: jax.Array) -> jax.Array:
+        return jnp.where(lax.expand_dims(advance, range(1, old.ndim)), new, old)
+
+    return jax.tree.map(choose, cast_like(new, old), old)

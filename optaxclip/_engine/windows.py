@@ -1,0 +1,59 @@
+"""The most recent values of each group, and their statistics."""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.typing import ArrayLike
+
+from optaxclip._arrays.norms import safe_sqrt
+from optaxclip._base.dtypes import as_float
+from optaxclip._engine.clip_state import keep_rows
+
+
+class Window(NamedTuple):
+    recent: jax.Array  # (groups, length), newest first, zero where not yet filled.
+    filled: jax.Array
+
+
+def empty(groups: int, length: int) -> Window:
+    return Window(jnp.zeros((groups, length), float), jnp.zeros(groups, jnp.int32))
+
+
+def push(window: Window, values: jax.Array, when: jax.Array) -> Window:
+    """Adds a value to the groups where `when` holds."""
+    newest = values.astype(window.recent.dtype)[:, None]
+    recent = jnp.concatenate([newest, window.recent[:, :-1]], axis=1)
+    return keep_rows(when, Window(recent, jnp.minimum(window.filled + 1, recent.shape[1])), window)
+
+
+def _is_filled(window: Window) -> jax.Array:
+    return lax.broadcasted_iota(jnp.int32, window.recent.shape, 1) < window.filled[:, None]
+
+
+def mean_and_std(window: Window, ddof: int) -> tuple[jax.Array, jax.Array]:
+    # In units of the largest value, so that the square of a spike cannot overflow.
+    largest = lax.stop_gradient(jnp.abs(as_float(window.recent)).max(axis=1))
+    unit = jnp.where(largest > 0, largest, 1)
+    values, count = as_float(window.recent) / unit[:, None], as_float(window.filled)
+    mean = values.sum(axis=1) / jnp.maximum(count, 1)
+    deviations = jnp.where(_is_filled(window), values - mean[:, None], 0)
+    variance = jnp.square(deviations).sum(axis=1) / jnp.maximum(count - ddof, 1)
+    return mean * unit, safe_sqrt(variance) * unit
+
+
+def percentile(window: Window, percent: ArrayLike) -> jax.Array:
+    """Linearly interpolated; inf for an empty window.
+
+    `jnp.nanpercentile` would need NaN in the unfilled slots, which trips `jax_debug_nans`.
+    """
+    recent = as_float(window.recent)
+    ranked = jnp.sort(jnp.where(_is_filled(window), recent, jnp.finfo(recent.dtype).max), axis=1)
+    last = jnp.maximum(window.filled - 1, 0)
+    position = as_float(percent) * as_float(last) / 100
+    below = jnp.clip(position.astype(jnp.int32), 0, last)
+    index = jnp.stack([below, jnp.minimum(below + 1, last)], axis=1)
+    low, high = jnp.take_along_axis(ranked, index, axis=1, mode="clip").T
+    value = jnp.where(below == last, low, low + (high - low) * (position - as_float(below)))
+    return jnp.where(window.filled > 0, value, jnp.inf)

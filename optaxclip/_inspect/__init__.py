@@ -1,0 +1,1 @@
+"""Seeing what a grouping will do, and what the clippers did."""

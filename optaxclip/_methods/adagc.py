@@ -1,0 +1,80 @@
+"""AdaGC."""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import optax
+from jax.typing import ArrayLike
+
+from optaxclip._arrays.norms import vector_norm
+from optaxclip._base import checks
+from optaxclip._base.dtypes import as_float
+from optaxclip._engine.driver import Measurement, Ord, Rule, clipper
+from optaxclip._plan.grouping import LEAF, Grouping, Per
+from optaxclip._plan.leaves import Stacked
+from optaxclip._plan.limits import Limit, OneLimit
+from optaxclip._plan.selection import Selector
+
+
+class AdaGCState(NamedTuple):
+    typical_norm: jax.Array  # The paper's gamma; zero until a non-zero norm has been seen.
+
+
+def adagc(
+    ratio: ArrayLike = 1.04,
+    *,
+    decay: ArrayLike = 0.99,
+    warmup: int = 100,
+    max_norm: OneLimit = 1.0,
+    per: Per = LEAF,
+    ord: Ord = None,
+    stacked: Stacked = None,
+    include: Selector = None,
+    exclude: Selector = None,
+    nonfinite: str = "propagate",
+    specs: Any = None,
+    name: str = "clip",
+) -> optax.GradientTransformationExtraArgs:
+    """Clips each group to `ratio` times the moving average of its own clipped norms.
+
+    From Wang et al. 2025, arXiv 2502.11034. Here a zero gradient leaves the average alone, so a
+    leaf behind a zero-initialised layer is not silenced for good.
+
+    Args:
+        ratio: How far above its average a norm may rise.
+        decay: Of the moving average.
+        warmup: For this many steps, all groups are clipped together. Each average starts from the
+            group's least clipped norm in that time, or else from its first non-zero norm.
+        max_norm: The limit on the global norm during warm-up.
+
+    Examples:
+        >>> tx = oc.adagc(1.5, warmup=1)
+        >>> state = tx.init(0.0)
+        >>> for norm in (0.5, 64.0):
+        ...     clipped, state = tx.update(norm, state)
+        >>> print(clipped)
+        0.75
+    """
+    checks.in_range(ratio, "ratio", 0, strict=True)
+    checks.in_range(decay, "decay", 0, 1)
+    checks.step_count(warmup, "warmup", 0)
+    cap = Limit(max_norm, "max_norm")
+    cap.require_single("the warm-up clips all groups together")
+
+    def update(m: Measurement, state: AdaGCState) -> tuple[jax.Array, AdaGCState]:
+        gamma, overall = as_float(state.typical_norm), m.extra["max_norm"]
+        warming, seeded = as_float(m.step) < as_float(warmup), gamma > 0
+        total = vector_norm(m.norm, checks.order(ord))
+        over = total > overall
+        share = m.norm / jnp.where(over, total, 1) * jnp.where(over, overall, 0)
+        own = as_float(ratio) * jnp.where(seeded, gamma, m.norm)
+        limit = jnp.where(warming, jnp.where(over, share, overall), own)
+
+        clipped = jnp.minimum(m.norm, limit)
+        average = gamma + (1 - as_float(decay)) * (clipped - gamma)
+        new = jnp.where(seeded, jnp.where(warming, jnp.minimum(gamma, clipped), average), clipped)
+        return limit, AdaGCState(jnp.where(clipped > 0, new, gamma))
+
+    rule = Rule(lambda groups: AdaGCState(jnp.zeros(groups)), update)
+    return clipper(rule, Grouping(per, stacked, include, exclude, specs), ord, nonfinite, name, cap)

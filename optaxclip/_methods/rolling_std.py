@@ -1,0 +1,57 @@
+"""Clipping to a rolling mean and standard deviation."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import optax
+from jax.typing import ArrayLike
+
+from optaxclip._base import checks
+from optaxclip._base.dtypes import as_float
+from optaxclip._engine import windows
+from optaxclip._engine.driver import Measurement, Ord, Rule, clipper
+from optaxclip._engine.windows import Window
+from optaxclip._plan.grouping import GLOBAL, Grouping, Per
+from optaxclip._plan.leaves import Stacked
+from optaxclip._plan.selection import Selector
+
+
+def clip_by_rolling_std(
+    sigma: ArrayLike = 3.0,
+    *,
+    window: int = 128,
+    per: Per = GLOBAL,
+    ord: Ord = None,
+    stacked: Stacked = None,
+    include: Selector = None,
+    exclude: Selector = None,
+    nonfinite: str = "propagate",
+    specs: Any = None,
+    name: str = "clip",
+) -> optax.GradientTransformationExtraArgs:
+    """Clips to `mean + sigma * max(std, 1e-6)` of the earlier norms, as Levanter does.
+
+    Args:
+        sigma: How many population standard deviations a norm may lie above the mean.
+        window: How many norms to keep. There is no limit until `max(2, window // 2)` exist.
+
+    Examples:
+        >>> tx = oc.clip_by_rolling_std(2.0, window=4)
+        >>> state = tx.init(0.0)
+        >>> for norm in (1.0, 2.0, 64.0):
+        ...     clipped, state = tx.update(norm, state)
+        >>> print(clipped)
+        2.5
+    """
+    checks.in_range(sigma, "sigma", 0)
+    length = checks.integer(window, "window", 2)
+
+    def update(m: Measurement, history: Window) -> tuple[jax.Array, Window]:
+        mean, std = windows.mean_and_std(history, ddof=0)
+        limit = mean + as_float(sigma) * jnp.maximum(std, 1e-6)
+        ready = history.filled >= max(2, length // 2)
+        return jnp.where(ready, limit, jnp.inf), windows.push(history, m.norm, m.norm > 0)
+
+    rule = Rule(lambda groups: windows.empty(groups, length), update)
+    return clipper(rule, Grouping(per, stacked, include, exclude, specs), ord, nonfinite, name)

@@ -1,0 +1,96 @@
+"""ZClip."""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import optax
+from jax.typing import ArrayLike
+
+from optaxclip._arrays.norms import safe_hypot, safe_sqrt
+from optaxclip._base import checks
+from optaxclip._base.dtypes import as_float
+from optaxclip._engine.clip_state import keep_rows
+from optaxclip._engine.driver import Measurement, Ord, Rule, clipper
+from optaxclip._plan.grouping import GLOBAL, Grouping, Per
+from optaxclip._plan.leaves import Stacked
+from optaxclip._plan.limits import Limit, LimitLike
+from optaxclip._plan.selection import Selector
+
+
+class ZClipState(NamedTuple):
+    norm_mean: jax.Array
+    norm_std: jax.Array  # Not the variance, which overflows for norms above 1e19.
+    norms_seen: jax.Array
+
+
+def zclip(
+    z_threshold: ArrayLike = 2.5,
+    *,
+    decay: ArrayLike = 0.97,
+    warmup: int = 25,
+    mode: str = "reciprocal",
+    max_norm: LimitLike = 1.0,
+    std_floor: ArrayLike = 0.0,
+    per: Per = GLOBAL,
+    ord: Ord = None,
+    stacked: Stacked = None,
+    include: Selector = None,
+    exclude: Selector = None,
+    nonfinite: str = "propagate",
+    specs: Any = None,
+    name: str = "clip",
+) -> optax.GradientTransformationExtraArgs:
+    """Clips spikes: norms more than `z_threshold` standard deviations above their moving mean.
+
+    From Kumar et al. 2025, arXiv 2504.02507.
+
+    Args:
+        z_threshold: The z-score above which a norm is a spike.
+        decay: Of the moving mean and variance, which follow the norms with spikes cut down.
+        warmup: How many non-zero norms to gather first. Until then only `max_norm` applies.
+        mode: What a spike is cut to: `mean + std * z_threshold**2 / z` (`"reciprocal"`), the mean
+            (`"mean"`), or `mean + std * z_threshold` (`"max"`).
+        max_norm: A fixed limit on top. None for no such limit.
+        std_floor: The least standard deviation, as a share of the mean. The published rule (0)
+            takes a lasting rise in the norms for one endless spike, and its limit freezes. With
+            0.2, the limit follows a threefold rise in about 100 steps.
+
+    Examples:
+        >>> tx = oc.zclip(warmup=2, mode="mean", max_norm=None)
+        >>> state = tx.init(0.0)
+        >>> for norm in (1.0, 3.0, 64.0):
+        ...     clipped, state = tx.update(norm, state)
+        >>> print(clipped)
+        2.0
+    """
+    checks.in_range(z_threshold, "z_threshold", 0, strict=True)
+    checks.in_range(decay, "decay", 0, 1)
+    checks.step_count(warmup, "warmup", 1)
+    checks.choice(mode, "mode", ("reciprocal", "mean", "max"))
+    checks.in_range(std_floor, "std_floor", 0)
+
+    def init(groups: int) -> ZClipState:
+        return ZClipState(jnp.zeros(groups), jnp.zeros(groups), jnp.zeros(groups, jnp.int32))
+
+    def update(m: Measurement, state: ZClipState) -> tuple[jax.Array, ZClipState]:
+        mean, std, seen = (as_float(field) for field in state)
+        z0, warming = as_float(z_threshold), seen < as_float(warmup)
+        sigma = jnp.maximum(std, as_float(std_floor) * mean)
+        threshold = jnp.where(warming, jnp.inf, mean + z0 * (sigma + 1e-6))
+        spike = m.norm > threshold
+        one_over_z = (sigma + 1e-6) / jnp.where(spike, m.norm - mean, jnp.inf)
+        above = {"reciprocal": z0**2 * one_over_z, "mean": 0 * z0, "max": z0}[mode]
+        limit = jnp.where(spike, mean + above * sigma, threshold)
+
+        x = jnp.minimum(m.norm, limit)
+        weight = jnp.where(warming, 1 / (seen + 1), 1 - as_float(decay))
+        new_mean = mean + weight * (x - mean)
+        # Welford's update gives the warm-up its population variance.
+        deviation = jnp.where(warming, safe_sqrt(1 - weight) * (x - mean), x - new_mean)
+        new_std = safe_hypot(safe_sqrt(1 - weight) * std, safe_sqrt(weight) * deviation)
+        new = ZClipState(new_mean, new_std, optax.safe_increment(state.norms_seen))
+        return jnp.minimum(limit, m.extra["max_norm"]), keep_rows(m.norm > 0, new, state)
+
+    grouping = Grouping(per, stacked, include, exclude, specs)
+    return clipper(Rule(init, update), grouping, ord, nonfinite, name, Limit(max_norm, "max_norm"))

@@ -1,0 +1,216 @@
+"""`per`: from a tree and the shared options to a plan. All of it is Python at trace time."""
+
+import dataclasses
+import enum
+import functools
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from optaxclip._arrays import mesh
+from optaxclip._arrays.routing import LEFT_OUT, Groups, Reduction, Slot
+from optaxclip._base import checks
+from optaxclip._base.paths import Path, flatten, is_hole, natural_order, show
+from optaxclip._base.patterns import Matcher, Pattern, as_patterns
+from optaxclip._plan import prefix, selection
+from optaxclip._plan.leaves import Leaf, Stacked, describe_leaves, parse_stacked
+from optaxclip._plan.selection import Selector
+
+
+class Preset(enum.Enum):
+    GLOBAL = enum.auto()
+    LEAF = enum.auto()
+    UNIT = enum.auto()
+
+    def __repr__(self) -> str:
+        return f"oc.{self.name}"
+
+
+GLOBAL = Preset.GLOBAL
+"""`per=oc.GLOBAL`: the whole tree is one group."""
+LEAF = Preset.LEAF
+"""`per=oc.LEAF`: each leaf, or each layer of a stacked leaf, is a group."""
+UNIT = Preset.UNIT
+"""`per=oc.UNIT`, for `adaptive_grad_clip` only: the weights that feed one output are a group."""
+
+WHOLE = ""  # The name of the global group.
+REST = "_rest"
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Labels:
+    source: Any
+
+
+Per = Preset | Labels | Pattern | Sequence[Pattern]
+
+
+def labels(tree_or_function: Any) -> Labels:
+    """Groups the leaves that have equal labels.
+
+    Args:
+        tree_or_function: A prefix tree of strings or integers, or a function from the tree to
+            one, as `optax.partition` takes.
+
+    Examples:
+        >>> per = oc.labels({"a": "body", "b": "body", "c": "head"})
+        >>> norms = oc.tree_norm({"a": 3.0, "b": 4.0, "c": 1.0}, per=per)
+        >>> print(norms["body"], norms["head"])
+        5.0 1.0
+    """
+    return Labels(tree_or_function)
+
+
+@dataclasses.dataclass(frozen=True)
+class Plan:
+    """What is clipped with what, for one tree."""
+
+    names: tuple[str, ...]  # In natural order. With nothing selected, just `WHOLE`.
+    leaves: list[Leaf]  # Every entry of the tree.
+    groups: dict[int, tuple[int, ...]]  # Position in `leaves` -> the group of each layer.
+    has_specs: bool
+
+    @property
+    def chosen(self) -> list[Leaf]:
+        return [self.leaves[position] for position in self.groups]
+
+    @functools.cached_property
+    def mesh_axes(self) -> mesh.Axes:
+        return mesh.union(axes for leaf in self.chosen for axes in leaf.split)
+
+    @functools.cached_property
+    def layout(self) -> Groups:
+        mesh.require_bound(self.mesh_axes)
+        slots = []
+        for leaf, groups in zip(self.chosen, self.groups.values(), strict=True):
+            layer_mesh = next((a for i, a in enumerate(leaf.split) if i == leaf.layer_axis), ())
+            slots.append(Slot(groups, len(leaf.shape), leaf.layer_axis, layer_mesh))
+        reductions = tuple(reduction(leaf, leaf.own_axes) for leaf in self.chosen)
+        return Groups(reductions, bool(self.mesh_axes), tuple(slots), len(self.names))
+
+    def sizes(self) -> np.ndarray:
+        """The number of elements in each group."""
+        sizes = np.zeros(len(self.names) + 1, np.int64)
+        for leaf, groups in zip(self.chosen, self.groups.values(), strict=True):
+            size = math.prod(leaf.layer_shape) * mesh.shards(
+                mesh.union(leaf.split[len(leaf.shape) :])
+            )
+            np.add.at(sizes, list(groups), size)
+        return sizes[:LEFT_OUT]
+
+    def take(self, tree: Any, *, measured: bool = True) -> list[jax.Array]:
+        """The selected leaves of the tree that the plan was made for."""
+        values = jax.tree.leaves(tree, is_hole)
+        if measured and not self.has_specs:
+            for position in self.groups:
+                mesh.require_invariant(self.leaves[position].path, values[position])
+        return [jnp.asarray(values[position]) for position in self.groups]
+
+    def put(self, tree: Any, new: Sequence[jax.Array]) -> Any:
+        """`tree` with its selected leaves replaced."""
+        values, structure = jax.tree.flatten(tree, is_hole)
+        for position, value in zip(self.groups, new, strict=True):
+            values[position] = value
+        return jax.tree.unflatten(structure, values)
+
+    def take_params(self, params: Any, grads: Sequence[jax.Array]) -> list[jax.Array]:
+        """The parameters that belong to the selected gradients."""
+        if params is None:
+            raise ValueError(
+                "This clipper compares gradients with `params`. Call update(grads, state, params)."
+            )
+        given = dict(flatten(params))
+        fix = "Pass the tree that the gradients were taken of."
+        known = {leaf.path for leaf in self.leaves}
+        for path in given:
+            if path not in known and not is_hole(given[path]):
+                raise ValueError(f"`params` has {show(path)}, but the gradients do not. {fix}")
+        for leaf, grad in zip(self.chosen, grads, strict=True):
+            value: Any = given.get(leaf.path)
+            if is_hole(value) or np.shape(value) != grad.shape:
+                found = "missing" if is_hole(value) else f"of shape {np.shape(value)}"
+                raise ValueError(
+                    f"In `params`, {show(leaf.path)} is {found}, but its gradient has shape "
+                    f"{grad.shape}. {fix}"
+                )
+            if not self.has_specs:
+                mesh.require_invariant(leaf.path, value)
+        return [jnp.asarray(given[leaf.path]) for leaf in self.chosen]
+
+
+def reduction(leaf: Leaf, axes: tuple[int, ...]) -> Reduction:
+    kept = set(range(len(leaf.shape))) - set(axes)
+    return Reduction(axes, mesh.union(a for i, a in enumerate(leaf.split) if i not in kept))
+
+
+class Grouping:
+    """The checked options that say which leaves are clipped, and which of them together."""
+
+    def __init__(
+        self, per: Per, stacked: Stacked, include: Selector, exclude: Selector, specs: Any = None
+    ):
+        if per is UNIT:
+            raise ValueError("`per=oc.UNIT` is for adaptive_grad_clip only. Use oc.LEAF here.")
+        expected = "a pattern, a list of patterns, oc.GLOBAL, oc.LEAF or oc.labels(...)"
+        self.per = per if isinstance(per, Preset | Labels) else as_patterns(per, "per", expected)
+        self._stacked = parse_stacked(stacked)
+        self._include = selection.parse(include, "include")
+        self._exclude = selection.parse(exclude, "exclude")
+        if self.per == [] or self._include == []:
+            argument = "per" if self.per == [] else "include"
+            raise ValueError(f"`{argument}` is an empty list. Give it at least one pattern.")
+        mesh.check_specs(specs)
+        self._specs = specs
+
+    def plan(self, tree: Any) -> Plan:
+        entries, has_specs = flatten(tree), self._specs is not None
+        if all(is_hole(value) for _, value in entries):
+            return Plan((WHOLE,), [Leaf(path, (path,)) for path, _ in entries], {}, has_specs)
+        leaves = describe_leaves(entries, self._stacked, self._specs)
+        chosen = {path for leaf in leaves if leaf.dtype is not None for path in leaf.layers}
+        if self._include is not None:
+            chosen &= selection.select(self._include, "include", tree, leaves)
+        if self._exclude is not None:
+            chosen -= selection.select(self._exclude, "exclude", tree, leaves)
+
+        name_of = self._name_groups(tree, leaves)
+        names = sorted({name_of[path] for path in chosen}, key=natural_order) or [WHOLE]
+        number = {name: index for index, name in enumerate(names)}
+        groups = {
+            position: tuple(number[name_of[p]] if p in chosen else LEFT_OUT for p in leaf.layers)
+            for position, leaf in enumerate(leaves)
+            if leaf.dtype is not None and not chosen.isdisjoint(leaf.layers)
+        }
+        return Plan(tuple(names), leaves, groups, has_specs)
+
+    def _name_groups(self, tree: Any, leaves: list[Leaf]) -> dict[Path, str]:
+        paths = [path for leaf in leaves for path in leaf.layers]
+        if len(set(paths)) < len(paths):
+            twice = next(path for path in paths if paths.count(path) > 1)
+            raise ValueError(f"Two leaves have the path {show(twice)}. Rename one of their keys.")
+        if isinstance(self.per, Preset):
+            return {path: WHOLE if self.per is GLOBAL else show(path) for path in paths}
+        if isinstance(self.per, Labels):
+            found = prefix.broadcast(prefix.evaluate(self.per.source, tree), flatten(tree), "per")
+            return {
+                path: _label(label, leaf)
+                for leaf, label in zip(leaves, found, strict=True)
+                if leaf.dtype is not None
+                for path in leaf.layers
+            }
+        matcher = Matcher(self.per, "per")
+        matches = {path: matcher.matches(path) for path in paths}
+        matcher.require_all_matched()
+        return {path: show(path[: m[0][0]]) if m else REST for path, m in matches.items()}
+
+
+def _label(label: Any, leaf: Leaf) -> str:
+    if label is None or label == "" or checks.is_traced(label) or np.shape(label):
+        raise TypeError(
+            f"`per` labels {show(leaf.path)} with {label!r}. Use a non-empty string or an integer."
+        )
+    return str(label)

@@ -1,0 +1,83 @@
+"""Which axes of a leaf make up one unit: the weights that feed one output."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import jax
+
+from optaxclip._arrays.routing import Reduction, Units
+from optaxclip._base import checks
+from optaxclip._base.paths import show
+from optaxclip._base.patterns import Matcher, as_patterns
+from optaxclip._plan.grouping import Plan, reduction
+from optaxclip._plan.leaves import Leaf
+
+OneAxis = int | Sequence[int] | None
+Axis = OneAxis | Mapping[Any, OneAxis]
+
+
+class UnitAxes:
+    """The checked `axis` and `layout` options."""
+
+    def __init__(self, axis: Axis, layout: str):
+        checks.choice(layout, "layout", ("out_last", "out_first"))
+        self._out_last = layout == "out_last"
+        by_pattern = axis if isinstance(axis, Mapping) else {}
+        self._patterns = as_patterns(list(by_pattern), "axis", "a dict with patterns for keys")
+        self._choices = [_parse(value) for value in by_pattern.values()]
+        self._fallback = None if isinstance(axis, Mapping) else _parse(axis)
+
+    def reductions(self, plan: Plan) -> tuple[Reduction, ...]:
+        matcher = Matcher(self._patterns, "axis")
+        found = {path: matcher.first(path) for leaf in plan.leaves for path in leaf.layers}
+        if plan.groups:
+            matcher.require_all_matched()
+        reductions = []
+        for leaf in plan.chosen:
+            indices = {found[path] for path in leaf.layers}
+            given = [self._fallback if i is None else self._choices[i] for i in indices]
+            axes, *others = {self._axes(leaf, one) for one in given}
+            if others:
+                raise ValueError(
+                    f"`axis` gives the layers of {show(leaf.path)} different axes, but they are "
+                    'one array. Use a pattern that covers them all, such as "layers/*/kernel".'
+                )
+            reductions.append(reduction(leaf, axes))
+        return tuple(reductions)
+
+    def layout(self, plan: Plan, grads: list[jax.Array], weights: list[jax.Array]) -> Units:
+        """Leaves whose units have one shape form a batch, unless they may be sharded unalike."""
+        reductions = self.reductions(plan)
+        on_mesh = any(not jax.typeof(x).sharding.mesh.empty for x in (*grads, *weights))
+        batches: dict[Any, list[int]] = {}
+        for index, (grad, unit) in enumerate(zip(grads, reductions, strict=True)):
+            shape = tuple(1 if axis in unit.axes else n for axis, n in enumerate(grad.shape))
+            key = index if on_mesh else (shape, unit.across, plan.layout.reductions[index])
+            batches.setdefault(key, []).append(index)
+        return Units(reductions, bool(plan.mesh_axes), tuple(map(tuple, batches.values())))
+
+    def _axes(self, leaf: Leaf, given: tuple[int, ...] | None) -> tuple[int, ...]:
+        own, shape = leaf.own_axes, leaf.layer_shape
+        if len(own) <= 1:
+            return own
+        if given is not None:
+            axes = {own[axis] for axis in given if -len(own) <= axis < len(own)}
+            if len(axes) != len(given):
+                raise ValueError(
+                    f"`axis` {given} does not name distinct axes of {show(leaf.path)}, which has "
+                    f"shape {shape}. Give axes by leaf with a {{pattern: axes}} dict."
+                )
+            return tuple(sorted(axes))
+        if not self._out_last:
+            return own[1:]
+        if sum(length > 1 for length in shape) <= 1:
+            return own
+        return own[:1] if len(own) <= 3 else own[:-1]
+
+
+def _parse(axis: OneAxis) -> tuple[int, ...] | None:
+    if axis is None:
+        return None
+    return tuple(
+        checks.integer(a, "axis") for a in (axis if isinstance(axis, Sequence) else [axis])
+    )

@@ -1,1 +1,0 @@
-"""Limits that follow the history of the norms. A zero norm never enters a history."""

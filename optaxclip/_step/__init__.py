@@ -1,0 +1,1 @@
+"""What surrounds the clipper in a training step."""

@@ -1,0 +1,42 @@
+"""Imports point down the table of docs/architecture.md."""
+
+import ast
+import graphlib
+import pathlib
+
+import optaxclip as oc
+
+PACKAGE = pathlib.Path(oc.__file__).parent
+LAYERS = ["_base", "_arrays", "_plan", "_engine", "_methods", "_step", "_inspect", "_adopt"]
+LAYERS += ["plot", "__init__"]
+SOURCES = {
+    path.relative_to(PACKAGE).with_suffix("").parts: ast.parse(path.read_text())
+    for path in PACKAGE.rglob("*.py")
+}
+
+
+def imports(source):
+    """The files of the package that a file imports, anywhere in it."""
+    for node in ast.walk(source):
+        if isinstance(node, ast.Import | ast.ImportFrom):
+            assert not getattr(node, "level", 0), "Spell imports in full."
+            for alias in node.names:
+                top, *rest = f"{getattr(node, 'module', '')}.{alias.name}".strip(".").split(".")
+                if top == "optaxclip":
+                    files = [tuple(rest), tuple(rest[:-1]), (*rest[:-1], "__init__")]
+                    yield next(file for file in files if file in SOURCES)
+
+
+def test_every_file_is_in_a_layer():
+    assert {file[0] for file in SOURCES} == set(LAYERS)
+
+
+def test_imports_point_down():
+    edges = [(file, other) for file, source in SOURCES.items() for other in imports(source)]
+    assert (("_arrays", "rescale"), ("_arrays", "norms")) in edges
+    assert [edge for edge in edges if LAYERS.index(edge[0][0]) < LAYERS.index(edge[1][0])] == []
+
+
+def test_imports_form_no_cycle():
+    graph = {file: set(imports(source)) for file, source in SOURCES.items()}
+    assert len(list(graphlib.TopologicalSorter(graph).static_order())) == len(SOURCES)
