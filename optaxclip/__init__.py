@@ -1,31 +1,47 @@
-"""Gradient clipping for JAX, as composable Optax transformations."""
+"""Gradient clipping for JAX, as composable Optax transformations.
+
+A limit (`max_norm`, `threshold`, `clipping`, `max_value`) is a number, an Optax schedule, a
+`{pattern: limit}` dict, an array, or None for no limit. The clippers also share these options:
+
+- `per`: which leaves are measured and scaled together. A pattern such as `"flows_*"` or a list of
+  them, `oc.GLOBAL`, `oc.LEAF` or `oc.labels(...)`.
+- `ord`: the p of the norm. None (2), a positive number or `"inf"`.
+- `stacked`: the nodes whose leaves hold scanned layers. Patterns, or a `{pattern: axis}` dict.
+- `include`, `exclude`: which leaves are clipped at all. A pattern, a compiled regex, a boolean
+  mask, `oc.where(...)`, or a list of these.
+- `nonfinite`: what becomes of a group that holds a NaN or Inf. `"propagate"` or `"zero"`.
+- `specs`: inside `shard_map` or `pmap`, the `PartitionSpec`s that say how the gradients are split.
+- `name`: the prefix of the keys in `oc.metrics`.
+"""
 
 from optaxclip import plot as plot
 from optaxclip._adopt import old_paths as _old_paths  # noqa: F401
 from optaxclip._adopt.config import from_config
 from optaxclip._adopt.upgrade import upgrade_state
 from optaxclip._base.patterns import optional
-from optaxclip._engine.driver import Measurement, Rule, clip_by_rule
+from optaxclip._engine.rule import Measurement, Rule
 from optaxclip._inspect.describe import describe
 from optaxclip._inspect.metrics import metrics
 from optaxclip._methods.adagc import adagc
 from optaxclip._methods.agc import adaptive_grad_clip
 from optaxclip._methods.autoclip import autoclip
+from optaxclip._methods.block_rms import clip_by_block_rms
+from optaxclip._methods.by_rule import clip_by_rule
 from optaxclip._methods.functions import clip_backward, clip_grad_norm, clip_grad_value, tree_norm
+from optaxclip._methods.global_norm import clip_by_global_norm
+from optaxclip._methods.leaf_norm import clip_by_leaf_norm
 from optaxclip._methods.per_example import clip_per_example
 from optaxclip._methods.rolling_std import clip_by_rolling_std
-from optaxclip._methods.subtree_norm import (
-    clip_by_block_rms,
-    clip_by_global_norm,
-    clip_by_leaf_norm,
-    clip_by_subtree_norm,
-)
+from optaxclip._methods.subtree_norm import clip_by_subtree_norm
 from optaxclip._methods.value import clip, clip_by_value
 from optaxclip._methods.zclip import zclip
 from optaxclip._plan.grouping import GLOBAL, LEAF, UNIT, labels
 from optaxclip._plan.selection import where
-from optaxclip._step.assemble import unscale, with_clipping
+from optaxclip._step.assemble import with_clipping
 from optaxclip._step.guard import skip_bad_steps
+from optaxclip._step.loss_scale import unscale
+
+__version__ = "0.2.0"
 
 __all__ = [
     "GLOBAL",

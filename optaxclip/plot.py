@@ -1,12 +1,15 @@
 """Pictures of what the clippers did. Needs the `plot` extra."""
 
-from collections.abc import Iterable, Mapping
-from typing import TYPE_CHECKING, Any
+from __future__ import annotations
 
-import jax
+from collections.abc import Iterable, Mapping
+from typing import TYPE_CHECKING, Any, NamedTuple
+
 import numpy as np
 
-from optaxclip._base.paths import natural_order
+from optaxclip._inspect.metrics import from_records, spell
+from optaxclip._inspect.reading import Reading
+from optaxclip._plan.plan import WHOLE
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -17,10 +20,24 @@ __all__ = ["history"]
 _MOST_PANELS = 3  # A clipper with more groups gets a heat map.
 _BLUE, _ORANGE, _RED = "#2166ac", "#e08214", "#b2182b"
 
-_Series = dict[str, np.ndarray]  # A metric's key, and its value in each record.
+
+class _Panel(NamedTuple):
+    title: str
+    reading: Reading
+    norm_field: str = "norm_before"
+    is_map: bool = False
+
+    def series(self, field: str) -> np.ndarray:
+        """Groups by steps; inf where the reading has no such field."""
+        fields = self.reading.fields
+        return (
+            fields[field].T
+            if field in fields
+            else np.full_like(self.series(self.norm_field), np.inf)
+        )
 
 
-def history(records: Iterable[Mapping[str, Any]]) -> "Figure":
+def history(records: Iterable[Mapping[str, Any]]) -> Figure:
     """Draws norm against limit over time, with clipped, skipped and non-finite steps marked.
 
     A clipper with more than three groups gets their median and range, and a group-by-step heat map.
@@ -47,31 +64,35 @@ def history(records: Iterable[Mapping[str, Any]]) -> "Figure":
             'with its plot extra: `pip install ".[plot]"` in a checkout.'
         ) from error
 
-    series = _read(records)
+    readings = from_records(records)
+    # A lone key such as "train/skipped_steps" is the caller's own, not a guard's.
     guards = [
-        key.removesuffix("/skipped_steps") for key in series if key.endswith("/skipped_steps")
+        x
+        for x in readings
+        if x.role == "guard" and x.groups == [WHOLE] and {"norm", "skipped"} <= x.fields.keys()
     ]
-    panels = _panels(series) or [(name, [f"{name}/norm"], False) for name in guards]
+    panels = [panel for x in readings if x.role == "clipper" for panel in _panels(x)]
+    panels = panels or [_Panel(guard.name, guard, "norm") for guard in guards]
     if not panels:
         raise ValueError(
             "`records` holds no norms. Append oc.metrics(opt_state) to a list after each step; "
             "value clipping has no metrics."
         )
-    skipped = np.any([series[f"{name}/skipped"] > 0 for name in guards], axis=0)
+    skipped = np.any([guard.fields["skipped"][:, 0] > 0 for guard in guards], axis=0)
 
-    heights = [3.6 if is_map else 2.2 for _, _, is_map in panels]
+    heights = [3.6 if panel.is_map else 2.2 for panel in panels]
     figure = Figure(figsize=(9, 0.6 + sum(heights)), dpi=120, layout="constrained")
     column = figure.subplots(len(panels), sharex=True, squeeze=False, height_ratios=heights)[:, 0]
-    for axes, (title, keys, is_map) in zip(column, panels, strict=True):
-        norms = np.stack([series[key] for key in keys])
+    for axes, panel in zip(column, panels, strict=True):
+        norms = panel.series(panel.norm_field)
         # A clipper behind a guard never sees a skipped step, and still shows the one before.
         stale = skipped & (norms == np.pad(norms, ((0, 0), (1, 0)))[:, :-1]).all(axis=0)
         norms = np.ma.masked_array(norms, np.broadcast_to(stale, norms.shape))
-        axes.set_title(title, loc="left", fontsize=10)
-        if is_map:
-            _heat_map(axes, norms, [key.partition("/norm_before/")[2] for key in keys])
+        axes.set_title(panel.title, loc="left", fontsize=10)
+        if panel.is_map:
+            _heat_map(axes, norms, panel.reading.groups)
         else:
-            _lines(axes, norms, _beside(series, keys, "limit"), _beside(series, keys, "norm_after"))
+            _lines(axes, norms, panel.series("limit"), panel.series("norm_after"))
             _mark(axes, skipped, "|", "black", "skipped")
             axes.legend(loc="upper left", bbox_to_anchor=(1, 1), fontsize=8, frameon=False)
     column[-1].set_xlabel("step")
@@ -79,46 +100,15 @@ def history(records: Iterable[Mapping[str, Any]]) -> "Figure":
     return figure
 
 
-def _read(records: Iterable[Mapping[str, Any]]) -> _Series:
-    rows: list[Any] = list(records)
-    if not all(isinstance(row, Mapping) for row in rows):
-        raise TypeError(
-            "`records` must be a list with one oc.metrics(opt_state) dict for each step."
-        )
-    fields = ("/norm", "/limit", "/skipped")
-    keys = {key for row in rows for key in row if any(field in key for field in fields)}
-    rows, series = jax.device_get(rows), {}
-    for key in sorted(keys, key=natural_order):
-        values = [row.get(key, np.nan) for row in rows]
-        if any(np.ndim(value) for value in values):
-            raise ValueError(f"In `records`, {key} is not a scalar. Pick one replica of the state.")
-        series[key] = np.array(values, float)
-    return series
-
-
-def _panels(series: _Series) -> list[tuple[str, list[str], bool]]:
-    """The title of each panel, the keys of its norms, and whether it is a heat map."""
-    by_clipper: dict[str, list[str]] = {}
-    for key in series:
-        name, found, _ = key.partition("/norm_before")
-        if found:
-            by_clipper.setdefault(name, []).append(key)
+def _panels(clipper: Reading) -> list[_Panel]:
+    name, groups = clipper.name, clipper.groups
+    if len(groups) > _MOST_PANELS:
+        return [_Panel(f"{name}: {len(groups)} groups", clipper), _Panel("", clipper, is_map=True)]
     panels = []
-    for name, keys in by_clipper.items():
-        keys.sort(key=lambda key: key.endswith("/_rest"))
-        if len(keys) > _MOST_PANELS:
-            panels += [(f"{name}: {len(keys)} groups", keys, False), ("", keys, True)]
-        else:
-            panels += [(key.replace("/norm_before", ""), [key], False) for key in keys]
+    for index, group in enumerate(groups):
+        fields = {field: column[:, [index]] for field, column in clipper.fields.items()}
+        panels.append(_Panel(spell(name, group), clipper._replace(groups=[group], fields=fields)))
     return panels
-
-
-def _beside(series: _Series, keys: list[str], field: str) -> np.ndarray:
-    """Another field of the same groups, or inf where the clipper has none."""
-    others = [key.replace("/norm_before", f"/{field}", 1) for key in keys]
-    if others == keys or not series.keys() >= set(others):
-        return np.full((len(keys), len(series[keys[0]])), np.inf)
-    return np.stack([series[key] for key in others])
 
 
 def _positive(values: np.ndarray) -> np.ma.MaskedArray:
@@ -126,13 +116,13 @@ def _positive(values: np.ndarray) -> np.ma.MaskedArray:
     return np.ma.masked_where(~(np.isfinite(values) & (values > 0)), values)
 
 
-def _mark(axes: "Axes", where: Any, marker: str, color: str, label: str) -> None:
+def _mark(axes: Axes, where: Any, marker: str, color: str, label: str) -> None:
     if (steps := np.flatnonzero(where)).size:
         top, transform = np.full(len(steps), 0.96), axes.get_xaxis_transform()
         axes.plot(steps, top, marker, transform=transform, color=color, label=label)
 
 
-def _lines(axes: "Axes", norms: np.ma.MaskedArray, limits: np.ndarray, after: np.ndarray) -> None:
+def _lines(axes: Axes, norms: np.ma.MaskedArray, limits: np.ndarray, after: np.ndarray) -> None:
     shown, steps, many = _positive(norms), np.arange(norms.shape[1]), len(norms) > 1
     top, median = shown.max(axis=0), "median " if many else ""
     if many:
@@ -155,7 +145,7 @@ def _lines(axes: "Axes", norms: np.ma.MaskedArray, limits: np.ndarray, after: np
     axes.margins(x=0.01, y=0.12)
 
 
-def _heat_map(axes: "Axes", norms: np.ma.MaskedArray, groups: list[str]) -> None:
+def _heat_map(axes: Axes, norms: np.ma.MaskedArray, groups: list[str]) -> None:
     # A column shows the largest norm among its steps, so that a long run hides no spike.
     count = norms.shape[1]
     stride = -(-count // 600)

@@ -20,7 +20,7 @@ def test_the_catalog_has_every_transformation():
         name
         for name in oc.__all__
         if getattr(getattr(oc, name), "__annotations__", {}).get("return")
-        is optax.GradientTransformationExtraArgs
+        == "optax.GradientTransformationExtraArgs"
     }
     wrapped = {"skip_bad_steps", "unscale", "with_clipping", "from_config"}
     assert makers == wrapped | {

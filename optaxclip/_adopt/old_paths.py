@@ -6,13 +6,17 @@ from typing import Any
 
 from optaxclip._adopt import config, upgrade
 from optaxclip._base import patterns
-from optaxclip._engine import clip_state, driver, windows
+from optaxclip._engine import clip_state, rule, windows
 from optaxclip._inspect import describe, metrics
 from optaxclip._methods import (
     adagc,
     agc,
     autoclip,
+    block_rms,
+    by_rule,
     functions,
+    global_norm,
+    leaf_norm,
     per_example,
     rolling_std,
     subtree_norm,
@@ -20,7 +24,7 @@ from optaxclip._methods import (
     zclip,
 )
 from optaxclip._plan import grouping, selection
-from optaxclip._step import accumulate, assemble, guard
+from optaxclip._step import accumulate, assemble, guard, loss_scale
 
 _STATES: dict[str, type] = {
     "_state": clip_state.ClipState,
@@ -35,15 +39,15 @@ _STATES: dict[str, type] = {
 _EXPORTS: dict[str, list[Any]] = {
     "_agc": [agc.adaptive_grad_clip],
     "_by_norm": [
-        subtree_norm.clip_by_block_rms,
-        subtree_norm.clip_by_global_norm,
-        subtree_norm.clip_by_leaf_norm,
+        block_rms.clip_by_block_rms,
+        global_norm.clip_by_global_norm,
+        leaf_norm.clip_by_leaf_norm,
         subtree_norm.clip_by_subtree_norm,
     ],
     "_by_value": [value.clip, value.clip_by_value],
     "_config": [config.from_config],
     "_describe": [describe.describe],
-    "_engine": [driver.Measurement, driver.Rule, driver.clip_by_rule],
+    "_engine": [rule.Measurement, rule.Rule, by_rule.clip_by_rule],
     "_functions": [
         functions.clip_backward,
         functions.clip_grad_norm,
@@ -60,7 +64,7 @@ _EXPORTS: dict[str, list[Any]] = {
     "_rules.zclip": [zclip.zclip],
     "_selection": [selection.Where, selection.where],
     "_skip": [guard.skip_bad_steps],
-    "_step": [assemble.unscale, assemble.with_clipping],
+    "_step": [loss_scale.unscale, assemble.with_clipping],
     "_upgrade": [upgrade.upgrade_state],
 }
 

@@ -15,15 +15,10 @@ import jax.numpy as jnp
 import numpy as np
 
 from optaxclip._base.paths import abridge, children, natural_order
+from optaxclip._inspect.kinds import KINDS
+from optaxclip._step.accumulate import AccumulateState
 
-# A field that identifies each kind of state that may come or go, and the field that it wraps.
-_LIFTED = {
-    "clipped_fraction": None,  # ClipState
-    "clamp_steps": None,  # ClipByValueState
-    "consecutive_skips": "inner_state",  # SkipState
-    "total_notfinite": "inner_state",  # optax.apply_if_finite
-    "mini_step": "inner_opt_state",  # AccumulateState and optax.MultiSteps
-}
+_ACCUMULATOR = KINDS[AccumulateState]
 # Hyperparameters that show optax.inject_hyperparams to be around a clipper.
 _CLIPPER_ARGUMENTS = {"max_norm", "max_value", "max_delta", "threshold", "clipping", "percentile"}
 
@@ -78,7 +73,7 @@ def upgrade_state(old_state: Any, new_state: Any) -> Any:
         news = new_lifted.get((place, identity), [])
         if len(olds) == len(news):
             pairs += _pair(olds, news, "new_state")
-        elif identity == "mini_step" and any(np.any(node.read("mini_step")) for node in olds):
+        elif identity is _ACCUMULATOR and any(np.any(node.read("mini_step")) for node in olds):
             raise ValueError(
                 "`old_state` holds a partly accumulated gradient, and `new_state` has no place "
                 "for it. Upgrade a state that was saved right after an optimizer step."
@@ -109,14 +104,14 @@ def _read(tree: Any, where: str, counter: Iterator[int], lifted: dict[Any, Any])
         ]
 
     node = _Node(where, tree, fields=fields)
-    marker = next((field for field in _LIFTED if field in fields), "")
-    if not marker and not _is_injected_clipper(node):
+    kind = next((kind for kind in KINDS.values() if kind.marker in fields), None)
+    if not kind and not _is_injected_clipper(node):
         return [node]
-    inner = fields.pop(_LIFTED.get(marker) or "", [])
+    inner = fields.pop(kind.wraps, []) if kind and kind.wraps else []
     # Its place is what stays when chains and wrappers change: the labels of a partition, say.
     place = tuple(key for key in where.split("/") if not key.isdigit() and not _wraps(key))
     names = int(np.ravel(node.read("signature"))[0]) if "signature" in fields else None
-    identity = (names, _outline(node)) if marker != "mini_step" else marker
+    identity = kind if kind is _ACCUMULATOR else (names, _outline(node))
     lifted.setdefault((place, identity), []).append(node)
     return inner
 
@@ -152,16 +147,18 @@ def _pair(
         olds, news = (abridge([n.where for n in nodes]) or "nothing" for nodes in (old, new))
         raise _mismatch(f"at {where}, there is [{olds}] to fill [{news}]")
     for source, target in zip(old, new, strict=True):
-        kinds = {type(n.value).__name__ for n in (source, target) if hasattr(n.value, "_fields")}
+        types = {type(n.value).__name__ for n in (source, target) if hasattr(n.value, "_fields")}
         fields = source.fields.keys() | target.fields.keys()
-        if "mini_step" in fields:  # Ours and Optax's each have a field that the other lacks.
+        if (
+            _ACCUMULATOR.marker in fields
+        ):  # Ours and Optax's each have a field that the other lacks.
             fields = source.fields.keys() & target.fields.keys()
-        elif len(kinds) > 1 or bool(source.fields) != bool(target.fields):
+        elif len(types) > 1 or bool(source.fields) != bool(target.fields):
             names = [type(node.value).__name__ for node in (source, target)]
             raise _mismatch(f"{source.where} is a {names[0]} but {target.where} is a {names[1]}")
         if not fields:
             yield source, target
-        in_optimizer = bool(in_params or kinds or source.indices or target.indices)
+        in_optimizer = bool(in_params or types or source.indices or target.indices)
         for key in sorted(fields):
             below = source.fields.get(key, []), target.fields.get(key, [])
             yield from _pair(*below, f"{target.where}/{key}", in_optimizer and not _wraps(key))

@@ -1,6 +1,6 @@
 """Moving small arrays between leaves and groups.
 
-A layout is static and hashable. Measuring a leaf gives its *part*: one number, or one for each
+A routing is static and hashable. Measuring a leaf gives its *part*: one number, or one for each
 layer or unit, with the leaf's rank. `collect` reduces parts to results and `spread` goes back.
 """
 
@@ -14,7 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from optaxclip._arrays import mesh
+from optaxclip._arrays import mesh, xla
 
 LEFT_OUT = -1
 
@@ -36,11 +36,11 @@ class Slot(NamedTuple):
 
 
 @dataclasses.dataclass(frozen=True)
-class Units:
+class UnitRouting:
     """Parts stay as they are. Those of one batch are stacked, to share the work done on them."""
 
     reductions: tuple[Reduction, ...]
-    manual: bool  # Whether `specs` splits anything.
+    is_split: bool  # Whether `specs` splits any leaf over devices.
     batches: tuple[tuple[int, ...], ...]
 
     def collect(self, parts: Sequence[Any], reduce: Callable[[Any], Any]) -> list[Any]:
@@ -61,11 +61,11 @@ class Units:
 
 
 @dataclasses.dataclass(frozen=True)
-class Groups:
+class GroupRouting:
     """The parts make one result: a vector with an entry for each group."""
 
     reductions: tuple[Reduction, ...]
-    manual: bool
+    is_split: bool
     slots: tuple[Slot, ...]
     count: int
 
@@ -107,8 +107,7 @@ class Groups:
         pairs = list(zip(parts, self.slots, strict=True))
         plain = [lax.reshape(part, (1,)) for part, slot in pairs if slot.layer_axis is None]
         stacks = [_all_layers(part, slot) for part, slot in pairs if slot.layer_axis is not None]
-        # Without the barrier, XLA turns a sum over this into one addition after another.
-        return lax.optimization_barrier(jnp.concatenate(plain + stacks))
+        return xla.concatenate_to_sum(plain + stacks)
 
     def spread_results(self, results: Sequence[Any]) -> list[Any]:
         return self.spread(results[0], 1)
@@ -128,7 +127,7 @@ class Groups:
         ]
 
 
-Layout = Units | Groups
+Routing = UnitRouting | GroupRouting
 
 
 def _take(tree: Any, index: np.ndarray) -> Any:
@@ -141,25 +140,10 @@ def _take(tree: Any, index: np.ndarray) -> Any:
 
 
 def _all_layers(part: jax.Array, slot: Slot) -> jax.Array:
-    """A stacked leaf's part as a vector that is whole on every device.
-
-    The layer axis may be sharded. Adding into zeros makes that an all-reduce, not an all-gather.
-    """
+    """A stacked leaf's part as a vector that is whole on every device, however it was split."""
     local = part.reshape(-1)
-    index = jnp.arange(len(local))
-    if slot.layer_mesh:
-        index += len(local) * lax.axis_index(slot.layer_mesh).astype(index.dtype)
-    sharding = jax.typeof(local).sharding
-    whole = (
-        jnp.zeros(len(slot.groups), local.dtype)
-        .at[index]
-        .add(
-            local,
-            unique_indices=True,
-            out_sharding=sharding.update(spec=jax.P()) if any(sharding.spec) else None,
-        )
-    )
-    return mesh.psum(whole, slot.layer_mesh)
+    start = len(local) * lax.axis_index(slot.layer_mesh) if slot.layer_mesh else 0
+    return mesh.psum(xla.pad_with_zeros(local, start, len(slot.groups)), slot.layer_mesh)
 
 
 def _own_layers(vector: jax.Array, slot: Slot, fill: float) -> jax.Array:
@@ -171,19 +155,7 @@ def _own_layers(vector: jax.Array, slot: Slot, fill: float) -> jax.Array:
 
 
 def _entries(vectors: Any, wanted: list[int]) -> list[Any]:
-    def pick(indices: list[Any]) -> list[Any]:
-        return [_entry(vectors, index) for index in indices]
-
-    # XLA's CPU backend compiles one kernel for each distinct fusion, and a constant index would
-    # make every group's kernels distinct. It cannot see through this conditional.
-    def pick_unseen() -> list[Any]:
-        always, hidden = lax.optimization_barrier((jnp.array(True), indices))
-        return lax.cond(always, pick, lambda hidden: pick(hidden[:1]) * len(hidden), hidden)
-
-    indices = list(np.array(wanted, np.uint32))
-    if len(indices) < 2:
-        return pick(indices)
-    return lax.platform_dependent(cpu=pick_unseen, default=lambda: pick(indices))
+    return xla.pick_each(functools.partial(_entry, vectors), list(np.array(wanted, np.uint32)))
 
 
 @jax.jit

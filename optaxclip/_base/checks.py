@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, get_args
 
 import jax
 import jax.numpy as jnp
@@ -63,6 +63,11 @@ def choice(value: Any, argument: str, options: Sequence[Any]) -> None:
         raise ValueError(f"`{argument}` must be one of {listed}; got {value!r}.")
 
 
+def word(value: Any, argument: str, literal: Any) -> None:
+    """Checks an option against the `Literal` type that its signature shows."""
+    choice(value, argument, get_args(literal))
+
+
 def order(ord: Any) -> float:
     """The p of a p-norm."""
     expected = 'None (2), a positive number or "inf"'
@@ -75,11 +80,6 @@ def order(ord: Any) -> float:
     if p.ndim or not p > 0:
         raise ValueError(f"`ord` must be {expected}, got {ord!r}.")
     return float(p)
-
-
-def nonfinite_is_zero(nonfinite: Any) -> bool:
-    choice(nonfinite, "nonfinite", ("propagate", "zero"))
-    return bool(nonfinite == "zero")
 
 
 def metric_name(name: Any) -> None:

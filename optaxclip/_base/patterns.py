@@ -1,5 +1,7 @@
 """Glob patterns over paths."""
 
+from __future__ import annotations
+
 import dataclasses
 import difflib
 import re

@@ -10,7 +10,9 @@ from jax import lax
 
 from optaxclip._base.dtypes import cast_like
 from optaxclip._base.paths import abridge, natural_order
-from optaxclip._plan.grouping import GLOBAL, WHOLE, Grouping, Plan
+from optaxclip._engine.options import Options
+from optaxclip._plan.grouping import GLOBAL
+from optaxclip._plan.plan import WHOLE, Plan
 
 
 class ClipState(NamedTuple):
@@ -38,8 +40,22 @@ class ClipState(NamedTuple):
         return self.finite_steps[0] + self.nonfinite_steps[0]
 
 
+class Outcome(NamedTuple):
+    """What one step did to each group."""
+
+    norm_before: jax.Array
+    norm_after: jax.Array
+    limit: jax.Array | None
+    finite: jax.Array
+    clipped: jax.Array  # The share of the group that was scaled down.
+
+
 def store_prefix(name: str) -> dict[str, tuple[()]]:
     return {f"{name}/": ()}
+
+
+def stored_name(prefix: dict[str, tuple[()]]) -> str:
+    return next(iter(prefix)).removesuffix("/")
 
 
 def signature(*names: str) -> jax.Array:
@@ -52,21 +68,19 @@ def group_names(state: ClipState) -> list[str]:
     return sorted((key[1:] for key in state.groups), key=natural_order) or [WHOLE]
 
 
-def initial(
-    name: str, grouping: Grouping, plan: Plan, rule_state: Any = (), *, has_limit: bool = True
-) -> ClipState:
+def initial(options: Options, plan: Plan, rule_state: Any, *, has_limit: bool) -> ClipState:
     def zeros(dtype: Any = float) -> jax.Array:
         return jnp.zeros(len(plan.names), dtype)
 
     # optax.tree_map_params takes the state of a leafless tree as a prefix of the real state. A
     # leaf is a prefix of any set of names.
     groups: Any = {f"/{group}": () for group in plan.names if group != WHOLE}
-    if not groups and grouping.per is not GLOBAL:
+    if not groups and options.per is not GLOBAL:
         groups = zeros(jnp.int32)
     return ClipState(
-        prefix=store_prefix(name),
+        prefix=store_prefix(options.name),
         groups=groups,
-        signature=signature(name, *plan.names),
+        signature=signature(options.name, *plan.names),
         norm_before=zeros(),
         norm_after=zeros(),
         limit=zeros() if has_limit else None,
@@ -95,7 +109,7 @@ def outline(tree: Any) -> Any:
     return jax.tree.structure(tree), [jnp.shape(leaf) for leaf in jax.tree.leaves(tree)]
 
 
-def check(state: Any, plan: Plan, rule_state: Any = (), *, has_limit: bool = True) -> None:
+def check(state: Any, plan: Plan, rule_state: Any, *, has_limit: bool) -> None:
     require_type(state, ClipState)
     names = group_names(state) or [WHOLE]
     if names != list(plan.names) or state.norm_before.shape != (len(names),):
@@ -108,33 +122,26 @@ def check(state: Any, plan: Plan, rule_state: Any = (), *, has_limit: bool = Tru
         raise foreign_state("its history is that of another method or window")
 
 
-def count(counter: jax.Array, when: jax.Array) -> jax.Array:
+def count_if(counter: jax.Array, when: jax.Array) -> jax.Array:
     return jnp.where(when, optax.safe_increment(counter), counter)
 
 
-def record(
-    state: ClipState,
-    *,
-    norm_before: jax.Array,
-    norm_after: jax.Array,
-    limit: jax.Array | None,
-    finite: jax.Array,
-    clipped: jax.Array,
-) -> ClipState:
-    """The state after a step. `clipped` is the share of each group that was scaled down."""
+def record(state: ClipState, outcome: Outcome, rule_state: Any) -> ClipState:
+    """The state after a step. A group that was not finite keeps its old `rule_state`."""
     # Whole steps are counted in an integer, because a float32 count stops at 2**24.
-    share = jnp.where(finite, clipped.astype(state.clipped_fraction.dtype), 0)
+    share = jnp.where(outcome.finite, outcome.clipped.astype(state.clipped_fraction.dtype), 0)
     fraction = state.clipped_fraction + share
-    new: dict[str, Any] = {
-        "norm_before": norm_before,
-        "norm_after": norm_after,
-        "limit": limit,
-        "finite_steps": count(state.finite_steps, finite),
-        "nonfinite_steps": count(state.nonfinite_steps, ~finite),
-        "clipped_steps": count(state.clipped_steps, fraction >= 1),
+    figures: dict[str, Any] = {
+        "norm_before": outcome.norm_before,
+        "norm_after": outcome.norm_after,
+        "limit": outcome.limit,
+        "finite_steps": count_if(state.finite_steps, outcome.finite),
+        "nonfinite_steps": count_if(state.nonfinite_steps, ~outcome.finite),
+        "clipped_steps": count_if(state.clipped_steps, fraction >= 1),
         "clipped_fraction": jnp.where(fraction >= 1, fraction - 1, fraction),
     }
-    return cast_like(state._replace(**lax.stop_gradient(new)), state)
+    history = keep_rows(outcome.finite, rule_state, state.rule_state)
+    return cast_like(state._replace(rule_state=history, **lax.stop_gradient(figures)), state)
 
 
 def keep_rows(advance: jax.Array, new: Any, old: Any) -> Any:

@@ -1,5 +1,7 @@
 """A table of what a grouping does to a tree."""
 
+from __future__ import annotations
+
 import math
 from typing import Any
 
@@ -21,6 +23,8 @@ def describe(
     """A table of each group with its size and leaves, and of the leaves that are left out.
 
     `params` may come from `jax.eval_shape`. `oc.UNIT` is shown by leaf, as its metrics are.
+
+    For the shared options, see `help(optaxclip)`.
 
     Examples:
         >>> layer = {"w": jnp.ones((2, 3)), "b": jnp.ones(3)}

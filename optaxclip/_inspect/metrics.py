@@ -1,17 +1,17 @@
-"""Reading what the clippers did out of an optimizer state."""
+"""Metric keys. Only this file knows how they are spelt: it writes them, and reads them back."""
 
-from collections.abc import Iterator
+import re
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
-from optaxclip._base.paths import flatten
-from optaxclip._engine.clip_state import ClipState, group_names
-from optaxclip._step.accumulate import AccumulateState
-from optaxclip._step.guard import SkipState
-
-Fields = dict[str, jax.Array]
+from optaxclip._base.paths import natural_order
+from optaxclip._inspect.kinds import read
+from optaxclip._inspect.reading import FIELDS, Reading
+from optaxclip._plan.plan import WHOLE
 
 
 def metrics(opt_state: Any) -> dict[str, jax.Array]:
@@ -28,71 +28,55 @@ def metrics(opt_state: Any) -> dict[str, jax.Array]:
         >>> print(oc.metrics(state)["clip/norm_before"])
         5.0
     """
-    found = list(_find(opt_state))
-    taken, seen = {name for name, _ in found}, set()
-    result: Fields = {}
-    for name, fields in found:
-        unique, copies = name, 0
-        while unique in seen or (copies and unique in taken):
-            copies += 1
-            unique = f"{name}_{copies}"
-        seen.add(unique)
-        result |= {f"{unique}/{key}": value for key, value in fields.items()}
-    return result
-
-
-def _find(tree: Any) -> Iterator[tuple[str, Fields]]:
-    for path, node in flatten(tree, lambda x: isinstance(x, ClipState | SkipState)):
-        if isinstance(node, ClipState):
-            yield _name(node), _clip_fields(node)
-        elif isinstance(node, SkipState):
-            guards = [node]
-            if isinstance(node.inner_state, AccumulateState):
-                guards.append(node.inner_state.inner_opt_state)
-            yield _name(guards[-1]), _skip_fields(guards)
-            yield from _find(guards[-1].inner_state)
-        elif path[-1:] == ("clipped_fraction",):
-            raise TypeError(
-                "`opt_state` holds a clipper's arrays without its names. Pass the state itself "
-                "(optimizer.opt_state in NNX), and restore checkpoints into tx.init(params)."
-            )
-
-
-def _name(state: ClipState | SkipState) -> str:
-    return next(iter(state.prefix)).removesuffix("/")
-
-
-def _read(field: Any) -> jax.Array:
-    """A copy, which outlives a donated state, of an array that NNX may have boxed."""
-    return jnp.array(jax.tree.leaves(field)[0])
-
-
-def _clip_fields(state: ClipState) -> Fields:
-    fraction = _read(state.clipped_fraction)
-    clipped = _read(state.clipped_steps).astype(fraction.dtype) + fraction
-    columns = {
-        "norm_before": _read(state.norm_before),
-        "norm_after": _read(state.norm_after),
-        **({} if state.limit is None else {"limit": _read(state.limit)}),
-        "clip_rate": clipped / jnp.maximum(_read(state.finite_steps), 1).astype(fraction.dtype),
-        "nonfinite_steps": _read(state.nonfinite_steps),
-    }
-    names = group_names(state)
     return {
-        f"{field}/{group}" if group else field: value
-        for field, column in (columns.items() if names else ())
-        for group, value in zip(names, jnp.unstack(column, axis=-1), strict=True)
+        spell(reading.name, field, group): value
+        for reading in read(opt_state)
+        if reading.groups
+        for field, column in reading.fields.items()
+        for group, value in zip(reading.groups, jnp.unstack(column, axis=-1), strict=True)
     }
 
 
-def _skip_fields(guards: list[SkipState]) -> Fields:
-    """With accumulation, the guard on micro-batches and the guard on steps report as one."""
-    outer, inner = guards[0], guards[-1]
-    streaks = jnp.stack([_read(guard.consecutive_skips) for guard in guards])
-    totals = jnp.stack([_read(guard.skipped_steps) for guard in guards])
-    return {
-        "norm": jnp.where(streaks[0] > 0, _read(outer.last_norm), _read(inner.last_norm)),
-        "skipped": (streaks > 0).any(0).astype(jnp.int32),
-        "skipped_steps": totals.sum(0, jnp.int32),
-        "consecutive": streaks.sum(0, jnp.int32),
-    }
+def spell(*parts: str) -> str:
+    """A key, or any part of one. The global group has no name, and so leaves no trace."""
+    return "/".join(part for part in parts if part != WHOLE)
+
+
+def from_records(records: Iterable[Mapping[str, Any]]) -> list[Reading]:
+    """The readings behind one `metrics` dict for each step, as NumPy arrays of steps by groups.
+
+    A step that lacks a key shows NaN. A field is left out unless some step has it for each group.
+    """
+    rows: list[Any] = list(records)
+    if not all(isinstance(row, Mapping) for row in rows):
+        raise TypeError(
+            "`records` must be a list with one oc.metrics(opt_state) dict for each step."
+        )
+    rows, keys = jax.device_get(rows), {key for row in rows for key in row if isinstance(key, str)}
+    readings = []
+    for role, known in FIELDS.items():
+        for name, groups in _owners(keys, known[0]).items():
+            columns = {field: [spell(name, field, group) for group in groups] for field in known}
+            fields = {
+                field: np.stack([_series(rows, key) for key in column], axis=-1)
+                for field, column in columns.items()
+                if keys.issuperset(column)
+            }
+            readings.append(Reading(role, name, groups, fields))
+    return readings
+
+
+def _owners(keys: set[str], field: str) -> dict[str, list[str]]:
+    """The names that report `field`, each with its groups, all in natural order."""
+    owners: dict[str, list[str]] = {}
+    for key in sorted(keys, key=natural_order):
+        if match := re.fullmatch(f"(.+?)/{field}(?:/(.+))?", key, re.DOTALL):
+            owners.setdefault(match[1], []).append(match[2] or WHOLE)
+    return {name: sorted(groups, key=natural_order) for name, groups in owners.items()}
+
+
+def _series(rows: list[Mapping[str, Any]], key: str) -> np.ndarray:
+    values = [row.get(key, np.nan) for row in rows]
+    if any(np.ndim(value) for value in values):
+        raise ValueError(f"In `records`, {key} is not a scalar. Pick one replica of the state.")
+    return np.array(values, float)

@@ -1,5 +1,7 @@
 """AdaGC."""
 
+from __future__ import annotations
+
 from typing import Any, NamedTuple
 
 import jax
@@ -10,8 +12,10 @@ from jax.typing import ArrayLike
 from optaxclip._arrays.norms import vector_norm
 from optaxclip._base import checks
 from optaxclip._base.dtypes import as_float
-from optaxclip._engine.driver import Measurement, Ord, Rule, clipper
-from optaxclip._plan.grouping import LEAF, Grouping, Per
+from optaxclip._engine.driver import clipper
+from optaxclip._engine.options import Nonfinite, Options, Ord
+from optaxclip._engine.rule import Measurement, Rule
+from optaxclip._plan.grouping import LEAF, Per
 from optaxclip._plan.leaves import Stacked
 from optaxclip._plan.limits import Limit, OneLimit
 from optaxclip._plan.selection import Selector
@@ -32,7 +36,7 @@ def adagc(
     stacked: Stacked = None,
     include: Selector = None,
     exclude: Selector = None,
-    nonfinite: str = "propagate",
+    nonfinite: Nonfinite = "propagate",
     specs: Any = None,
     name: str = "clip",
 ) -> optax.GradientTransformationExtraArgs:
@@ -40,6 +44,8 @@ def adagc(
 
     From Wang et al. 2025, arXiv 2502.11034. Here a zero gradient leaves the average alone, so a
     leaf behind a zero-initialised layer is not silenced for good.
+
+    For the shared options, see `help(optaxclip)`.
 
     Args:
         ratio: How far above its average a norm may rise.
@@ -59,22 +65,26 @@ def adagc(
     checks.in_range(ratio, "ratio", 0, strict=True)
     checks.in_range(decay, "decay", 0, 1)
     checks.step_count(warmup, "warmup", 0)
-    cap = Limit(max_norm, "max_norm")
-    cap.require_single("the warm-up clips all groups together")
+    Limit(max_norm, "max_norm").require_single("the warm-up clips all groups together")
+    options = Options(per, ord, stacked, include, exclude, nonfinite, specs, name)
 
-    def update(m: Measurement, state: AdaGCState) -> tuple[jax.Array, AdaGCState]:
-        gamma, overall = as_float(state.typical_norm), m.extra["max_norm"]
+    def init(groups: int) -> AdaGCState:
+        return AdaGCState(jnp.zeros(groups))
+
+    def update(
+        m: Measurement, state: AdaGCState, max_norm: jax.Array
+    ) -> tuple[jax.Array, AdaGCState]:
+        gamma = as_float(state.typical_norm)
         warming, seeded = as_float(m.step) < as_float(warmup), gamma > 0
-        total = vector_norm(m.norm, checks.order(ord))
-        over = total > overall
-        share = m.norm / jnp.where(over, total, 1) * jnp.where(over, overall, 0)
+        total = vector_norm(m.norm, options.p)
+        over = total > max_norm
+        share = m.norm / jnp.where(over, total, 1) * jnp.where(over, max_norm, 0)
         own = as_float(ratio) * jnp.where(seeded, gamma, m.norm)
-        limit = jnp.where(warming, jnp.where(over, share, overall), own)
+        limit = jnp.where(warming, jnp.where(over, share, max_norm), own)
 
         clipped = jnp.minimum(m.norm, limit)
         average = gamma + (1 - as_float(decay)) * (clipped - gamma)
         new = jnp.where(seeded, jnp.where(warming, jnp.minimum(gamma, clipped), average), clipped)
         return limit, AdaGCState(jnp.where(clipped > 0, new, gamma))
 
-    rule = Rule(lambda groups: AdaGCState(jnp.zeros(groups)), update)
-    return clipper(rule, Grouping(per, stacked, include, exclude, specs), ord, nonfinite, name, cap)
+    return clipper(Rule(init, update), options, max_norm=max_norm)

@@ -1,5 +1,7 @@
 """AutoClip."""
 
+from __future__ import annotations
+
 from typing import Any
 
 import jax
@@ -8,9 +10,11 @@ from jax.typing import ArrayLike
 
 from optaxclip._base import checks
 from optaxclip._engine import windows
-from optaxclip._engine.driver import Measurement, Ord, Rule, clipper
+from optaxclip._engine.driver import clipper
+from optaxclip._engine.options import Nonfinite, Options, Ord
+from optaxclip._engine.rule import Measurement, Rule
 from optaxclip._engine.windows import Window
-from optaxclip._plan.grouping import GLOBAL, Grouping, Per
+from optaxclip._plan.grouping import GLOBAL, Per
 from optaxclip._plan.leaves import Stacked
 from optaxclip._plan.selection import Selector
 
@@ -25,7 +29,7 @@ def autoclip(
     stacked: Stacked = None,
     include: Selector = None,
     exclude: Selector = None,
-    nonfinite: str = "propagate",
+    nonfinite: Nonfinite = "propagate",
     specs: Any = None,
     name: str = "clip",
 ) -> optax.GradientTransformationExtraArgs:
@@ -33,6 +37,8 @@ def autoclip(
 
     From Seetharaman et al. 2020, arXiv 2007.14469. The paper keeps all history, so the two agree
     for the first `window` steps.
+
+    For the shared options, see `help(optaxclip)`.
 
     Args:
         percentile: From 0 to 100. At 10, about nine steps in ten are clipped.
@@ -51,9 +57,12 @@ def autoclip(
     checks.choice(include_current, "include_current", (True, False))
     length = checks.integer(window, "window", 1)
 
+    def init(groups: int) -> Window:
+        return windows.empty(groups, length)
+
     def update(m: Measurement, before: Window) -> tuple[jax.Array, Window]:
         after = windows.push(before, m.norm, m.norm > 0)
         return windows.percentile(after if include_current else before, percentile), after
 
-    rule = Rule(lambda groups: windows.empty(groups, length), update)
-    return clipper(rule, Grouping(per, stacked, include, exclude, specs), ord, nonfinite, name)
+    options = Options(per, ord, stacked, include, exclude, nonfinite, specs, name)
+    return clipper(Rule(init, update), options)

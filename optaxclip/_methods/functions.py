@@ -1,5 +1,7 @@
 """The norm and the clips as plain functions, with no optimizer state."""
 
+from __future__ import annotations
+
 import functools
 from typing import Any
 
@@ -7,14 +9,14 @@ import jax
 import jax.numpy as jnp
 
 from optaxclip._arrays.norms import Norm, measure
-from optaxclip._arrays.rescale import clip_leaves
-from optaxclip._arrays.routing import Groups
-from optaxclip._base import checks
-from optaxclip._engine.driver import Ord
-from optaxclip._methods.value import Clamp
-from optaxclip._plan.grouping import GLOBAL, Grouping, Per, Plan
+from optaxclip._arrays.rescale import judge, rescale
+from optaxclip._arrays.routing import GroupRouting
+from optaxclip._engine.bounds import Bounds
+from optaxclip._engine.options import Nonfinite, Options, Ord
+from optaxclip._plan.grouping import GLOBAL, Per
 from optaxclip._plan.leaves import Stacked
 from optaxclip._plan.limits import Limit, LimitLike
+from optaxclip._plan.plan import Plan
 from optaxclip._plan.selection import Selector
 
 
@@ -30,6 +32,8 @@ def tree_norm(
 ) -> Any:
     """The norm that the clippers use: summed in at least float32, and safe from overflow.
 
+    For the shared options, see `help(optaxclip)`.
+
     Returns:
         A scalar, or a `{group: scalar}` dict if `per` is given.
 
@@ -37,8 +41,9 @@ def tree_norm(
         >>> print(oc.tree_norm({"w": jnp.array([300, 400], jnp.float16)}))
         500.0
     """
-    plan = Grouping(per, stacked, include, exclude, specs).plan(tree)
-    (norm,) = measure(plan.take(tree), plan.layout, checks.order(ord))
+    options = Options(per, ord, stacked, include, exclude, specs=specs)
+    plan = options.grouping.plan(tree)
+    (norm,) = measure(plan.take(tree), plan.routing, options.p)
     return _report(norm, plan, per)
 
 
@@ -51,10 +56,12 @@ def clip_grad_norm(
     stacked: Stacked = None,
     include: Selector = None,
     exclude: Selector = None,
-    nonfinite: str = "propagate",
+    nonfinite: Nonfinite = "propagate",
     specs: Any = None,
 ) -> tuple[Any, Any]:
     """Clips by norm.
+
+    For the shared options, see `help(optaxclip)`.
 
     Returns:
         The clipped gradients, and their norm before clipping as `tree_norm` gives it.
@@ -63,10 +70,10 @@ def clip_grad_norm(
         >>> print(*oc.clip_grad_norm(jnp.array([3.0, 4.0]), 1.0))
         [0.6 0.8] 5.0
     """
-    plan = Grouping(per, stacked, include, exclude, specs).plan(grads)
+    options = Options(per, ord, stacked, include, exclude, nonfinite, specs)
+    plan = options.grouping.plan(grads)
     limits = Limit(max_norm, "max_norm").per_group(plan, None)
-    p, zero = checks.order(ord), checks.nonfinite_is_zero(nonfinite)
-    clipped, norm, _ = clip_leaves(plan.take(grads), limits, plan.layout, p, zero)
+    clipped, norm = _clip(plan.routing, options, limits, plan.take(grads))
     return plan.put(grads, clipped), _report(norm, plan, per)
 
 
@@ -78,17 +85,19 @@ def clip_grad_value(
     stacked: Stacked = None,
     include: Selector = None,
     exclude: Selector = None,
-    nonfinite: str = "propagate",
+    nonfinite: Nonfinite = "propagate",
     specs: Any = None,
 ) -> Any:
     """Clamps each element, as `clip_by_value` does.
+
+    For the shared options, see `help(optaxclip)`.
 
     Examples:
         >>> print(oc.clip_grad_value(jnp.array([-3.0, 0.5]), 1.0))
         [-1.   0.5]
     """
-    upper = Limit(max_value, "max_value")
-    return Clamp(upper, min_value, stacked, include, exclude, nonfinite, specs)(grads, None)
+    options = Options(GLOBAL, None, stacked, include, exclude, nonfinite, specs)
+    return Bounds(Limit(max_value, "max_value"), min_value, options).apply(grads, None)
 
 
 def clip_backward(
@@ -100,7 +109,7 @@ def clip_backward(
     stacked: Stacked = None,
     include: Selector = None,
     exclude: Selector = None,
-    nonfinite: str = "propagate",
+    nonfinite: Nonfinite = "propagate",
     specs: Any = None,
 ) -> Any:
     """Returns `x`, and clips the gradient that flows back through it.
@@ -108,27 +117,37 @@ def clip_backward(
     Put it between recurrent steps or flow layers. The cotangent is clipped as it arrives, so under
     loss scaling, multiply `max_norm` by the scale. Forward-mode differentiation is not defined.
 
+    For the shared options, see `help(optaxclip)`.
+
     Examples:
         >>> loss = lambda x: 100 * oc.clip_backward(x, 1.0).sum()
         >>> print(jax.grad(loss)(jnp.zeros(4)))
         [0.5 0.5 0.5 0.5]
     """
-    plan = Grouping(per, stacked, include, exclude, specs).plan(x)
+    options = Options(per, ord, stacked, include, exclude, nonfinite, specs)
+    plan = options.grouping.plan(x)
     limits = Limit(max_norm, "max_norm").per_group(plan, None)
-    p, zero = checks.order(ord), checks.nonfinite_is_zero(nonfinite)
-    return plan.put(x, _identity(plan.take(x), limits, plan.layout, p, zero))
+    return plan.put(x, _identity(plan.routing, options, limits, plan.take(x)))
 
 
-@functools.partial(jax.custom_vjp, nondiff_argnums=(2, 3, 4))
+def _clip(
+    routing: GroupRouting, options: Options, limits: jax.Array, leaves: list[jax.Array]
+) -> tuple[list[jax.Array], Norm]:
+    (norm,) = measure(leaves, routing, options.p)
+    verdict = judge(norm, limits, options.zero_nonfinite)
+    return rescale(leaves, [verdict.factors], routing, options.zero_nonfinite), norm
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1))
 def _identity(
-    leaves: list[jax.Array], limits: jax.Array, layout: Groups, p: float, zero: bool
+    routing: GroupRouting, options: Options, limits: jax.Array, leaves: list[jax.Array]
 ) -> list[jax.Array]:
     return leaves
 
 
 _identity.defvjp(
-    lambda leaves, limits, *_: (leaves, limits),
-    lambda layout, p, zero, limits, grads: (clip_leaves(grads, limits, layout, p, zero)[0], None),
+    lambda routing, options, limits, leaves: (leaves, limits),
+    lambda routing, options, limits, grads: (None, _clip(routing, options, limits, grads)[0]),
 )
 
 

@@ -1,5 +1,7 @@
 """Clipping to a rolling mean and standard deviation."""
 
+from __future__ import annotations
+
 from typing import Any
 
 import jax
@@ -10,9 +12,11 @@ from jax.typing import ArrayLike
 from optaxclip._base import checks
 from optaxclip._base.dtypes import as_float
 from optaxclip._engine import windows
-from optaxclip._engine.driver import Measurement, Ord, Rule, clipper
+from optaxclip._engine.driver import clipper
+from optaxclip._engine.options import Nonfinite, Options, Ord
+from optaxclip._engine.rule import Measurement, Rule
 from optaxclip._engine.windows import Window
-from optaxclip._plan.grouping import GLOBAL, Grouping, Per
+from optaxclip._plan.grouping import GLOBAL, Per
 from optaxclip._plan.leaves import Stacked
 from optaxclip._plan.selection import Selector
 
@@ -26,11 +30,13 @@ def clip_by_rolling_std(
     stacked: Stacked = None,
     include: Selector = None,
     exclude: Selector = None,
-    nonfinite: str = "propagate",
+    nonfinite: Nonfinite = "propagate",
     specs: Any = None,
     name: str = "clip",
 ) -> optax.GradientTransformationExtraArgs:
     """Clips to `mean + sigma * max(std, 1e-6)` of the earlier norms, as Levanter does.
+
+    For the shared options, see `help(optaxclip)`.
 
     Args:
         sigma: How many population standard deviations a norm may lie above the mean.
@@ -47,11 +53,14 @@ def clip_by_rolling_std(
     checks.in_range(sigma, "sigma", 0)
     length = checks.integer(window, "window", 2)
 
+    def init(groups: int) -> Window:
+        return windows.empty(groups, length)
+
     def update(m: Measurement, history: Window) -> tuple[jax.Array, Window]:
         mean, std = windows.mean_and_std(history, ddof=0)
         limit = mean + as_float(sigma) * jnp.maximum(std, 1e-6)
         ready = history.filled >= max(2, length // 2)
         return jnp.where(ready, limit, jnp.inf), windows.push(history, m.norm, m.norm > 0)
 
-    rule = Rule(lambda groups: windows.empty(groups, length), update)
-    return clipper(rule, Grouping(per, stacked, include, exclude, specs), ord, nonfinite, name)
+    options = Options(per, ord, stacked, include, exclude, nonfinite, specs, name)
+    return clipper(Rule(init, update), options)

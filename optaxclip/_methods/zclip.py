@@ -1,21 +1,27 @@
 """ZClip."""
 
-from typing import Any, NamedTuple
+from __future__ import annotations
+
+from typing import Any, Literal, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import optax
 from jax.typing import ArrayLike
 
-from optaxclip._arrays.norms import safe_hypot, safe_sqrt
+from optaxclip._arrays.roots import safe_hypot, safe_sqrt
 from optaxclip._base import checks
 from optaxclip._base.dtypes import as_float
 from optaxclip._engine.clip_state import keep_rows
-from optaxclip._engine.driver import Measurement, Ord, Rule, clipper
-from optaxclip._plan.grouping import GLOBAL, Grouping, Per
+from optaxclip._engine.driver import clipper
+from optaxclip._engine.options import Nonfinite, Options, Ord
+from optaxclip._engine.rule import Measurement, Rule
+from optaxclip._plan.grouping import GLOBAL, Per
 from optaxclip._plan.leaves import Stacked
-from optaxclip._plan.limits import Limit, LimitLike
+from optaxclip._plan.limits import LimitLike
 from optaxclip._plan.selection import Selector
+
+Mode = Literal["reciprocal", "mean", "max"]
 
 
 class ZClipState(NamedTuple):
@@ -29,7 +35,7 @@ def zclip(
     *,
     decay: ArrayLike = 0.97,
     warmup: int = 25,
-    mode: str = "reciprocal",
+    mode: Mode = "reciprocal",
     max_norm: LimitLike = 1.0,
     std_floor: ArrayLike = 0.0,
     per: Per = GLOBAL,
@@ -37,13 +43,15 @@ def zclip(
     stacked: Stacked = None,
     include: Selector = None,
     exclude: Selector = None,
-    nonfinite: str = "propagate",
+    nonfinite: Nonfinite = "propagate",
     specs: Any = None,
     name: str = "clip",
 ) -> optax.GradientTransformationExtraArgs:
     """Clips spikes: norms more than `z_threshold` standard deviations above their moving mean.
 
     From Kumar et al. 2025, arXiv 2504.02507.
+
+    For the shared options, see `help(optaxclip)`.
 
     Args:
         z_threshold: The z-score above which a norm is a spike.
@@ -67,13 +75,15 @@ def zclip(
     checks.in_range(z_threshold, "z_threshold", 0, strict=True)
     checks.in_range(decay, "decay", 0, 1)
     checks.step_count(warmup, "warmup", 1)
-    checks.choice(mode, "mode", ("reciprocal", "mean", "max"))
+    checks.word(mode, "mode", Mode)
     checks.in_range(std_floor, "std_floor", 0)
 
     def init(groups: int) -> ZClipState:
         return ZClipState(jnp.zeros(groups), jnp.zeros(groups), jnp.zeros(groups, jnp.int32))
 
-    def update(m: Measurement, state: ZClipState) -> tuple[jax.Array, ZClipState]:
+    def update(
+        m: Measurement, state: ZClipState, max_norm: jax.Array
+    ) -> tuple[jax.Array, ZClipState]:
         mean, std, seen = (as_float(field) for field in state)
         z0, warming = as_float(z_threshold), seen < as_float(warmup)
         sigma = jnp.maximum(std, as_float(std_floor) * mean)
@@ -90,7 +100,7 @@ def zclip(
         deviation = jnp.where(warming, safe_sqrt(1 - weight) * (x - mean), x - new_mean)
         new_std = safe_hypot(safe_sqrt(1 - weight) * std, safe_sqrt(weight) * deviation)
         new = ZClipState(new_mean, new_std, optax.safe_increment(state.norms_seen))
-        return jnp.minimum(limit, m.extra["max_norm"]), keep_rows(m.norm > 0, new, state)
+        return jnp.minimum(limit, max_norm), keep_rows(m.norm > 0, new, state)
 
-    grouping = Grouping(per, stacked, include, exclude, specs)
-    return clipper(Rule(init, update), grouping, ord, nonfinite, name, Limit(max_norm, "max_norm"))
+    options = Options(per, ord, stacked, include, exclude, nonfinite, specs, name)
+    return clipper(Rule(init, update), options, max_norm=max_norm)

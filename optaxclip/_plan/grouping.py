@@ -1,23 +1,22 @@
-"""`per`: from a tree and the shared options to a plan. All of it is Python at trace time."""
+"""`per`: from a tree and the shared options to a plan."""
+
+from __future__ import annotations
 
 import dataclasses
 import enum
-import functools
-import math
 from collections.abc import Sequence
 from typing import Any
 
-import jax
-import jax.numpy as jnp
 import numpy as np
 
 from optaxclip._arrays import mesh
-from optaxclip._arrays.routing import LEFT_OUT, Groups, Reduction, Slot
+from optaxclip._arrays.routing import LEFT_OUT
 from optaxclip._base import checks
 from optaxclip._base.paths import Path, flatten, is_hole, natural_order, show
 from optaxclip._base.patterns import Matcher, Pattern, as_patterns
 from optaxclip._plan import prefix, selection
 from optaxclip._plan.leaves import Leaf, Stacked, describe_leaves, parse_stacked
+from optaxclip._plan.plan import WHOLE, Plan
 from optaxclip._plan.selection import Selector
 
 
@@ -37,7 +36,6 @@ LEAF = Preset.LEAF
 UNIT = Preset.UNIT
 """`per=oc.UNIT`, for `adaptive_grad_clip` only: the weights that feed one output are a group."""
 
-WHOLE = ""  # The name of the global group.
 REST = "_rest"
 
 
@@ -63,88 +61,6 @@ def labels(tree_or_function: Any) -> Labels:
         5.0 1.0
     """
     return Labels(tree_or_function)
-
-
-@dataclasses.dataclass(frozen=True)
-class Plan:
-    """What is clipped with what, for one tree."""
-
-    names: tuple[str, ...]  # In natural order. With nothing selected, just `WHOLE`.
-    leaves: list[Leaf]  # Every entry of the tree.
-    groups: dict[int, tuple[int, ...]]  # Position in `leaves` -> the group of each layer.
-    has_specs: bool
-
-    @property
-    def chosen(self) -> list[Leaf]:
-        return [self.leaves[position] for position in self.groups]
-
-    @functools.cached_property
-    def mesh_axes(self) -> mesh.Axes:
-        return mesh.union(axes for leaf in self.chosen for axes in leaf.split)
-
-    @functools.cached_property
-    def layout(self) -> Groups:
-        mesh.require_bound(self.mesh_axes)
-        slots = []
-        for leaf, groups in zip(self.chosen, self.groups.values(), strict=True):
-            layer_mesh = next((a for i, a in enumerate(leaf.split) if i == leaf.layer_axis), ())
-            slots.append(Slot(groups, len(leaf.shape), leaf.layer_axis, layer_mesh))
-        reductions = tuple(reduction(leaf, leaf.own_axes) for leaf in self.chosen)
-        return Groups(reductions, bool(self.mesh_axes), tuple(slots), len(self.names))
-
-    def sizes(self) -> np.ndarray:
-        """The number of elements in each group."""
-        sizes = np.zeros(len(self.names) + 1, np.int64)
-        for leaf, groups in zip(self.chosen, self.groups.values(), strict=True):
-            size = math.prod(leaf.layer_shape) * mesh.shards(
-                mesh.union(leaf.split[len(leaf.shape) :])
-            )
-            np.add.at(sizes, list(groups), size)
-        return sizes[:LEFT_OUT]
-
-    def take(self, tree: Any, *, measured: bool = True) -> list[jax.Array]:
-        """The selected leaves of the tree that the plan was made for."""
-        values = jax.tree.leaves(tree, is_hole)
-        if measured and not self.has_specs:
-            for position in self.groups:
-                mesh.require_invariant(self.leaves[position].path, values[position])
-        return [jnp.asarray(values[position]) for position in self.groups]
-
-    def put(self, tree: Any, new: Sequence[jax.Array]) -> Any:
-        """`tree` with its selected leaves replaced."""
-        values, structure = jax.tree.flatten(tree, is_hole)
-        for position, value in zip(self.groups, new, strict=True):
-            values[position] = value
-        return jax.tree.unflatten(structure, values)
-
-    def take_params(self, params: Any, grads: Sequence[jax.Array]) -> list[jax.Array]:
-        """The parameters that belong to the selected gradients."""
-        if params is None:
-            raise ValueError(
-                "This clipper compares gradients with `params`. Call update(grads, state, params)."
-            )
-        given = dict(flatten(params))
-        fix = "Pass the tree that the gradients were taken of."
-        known = {leaf.path for leaf in self.leaves}
-        for path in given:
-            if path not in known and not is_hole(given[path]):
-                raise ValueError(f"`params` has {show(path)}, but the gradients do not. {fix}")
-        for leaf, grad in zip(self.chosen, grads, strict=True):
-            value: Any = given.get(leaf.path)
-            if is_hole(value) or np.shape(value) != grad.shape:
-                found = "missing" if is_hole(value) else f"of shape {np.shape(value)}"
-                raise ValueError(
-                    f"In `params`, {show(leaf.path)} is {found}, but its gradient has shape "
-                    f"{grad.shape}. {fix}"
-                )
-            if not self.has_specs:
-                mesh.require_invariant(leaf.path, value)
-        return [jnp.asarray(given[leaf.path]) for leaf in self.chosen]
-
-
-def reduction(leaf: Leaf, axes: tuple[int, ...]) -> Reduction:
-    kept = set(range(len(leaf.shape))) - set(axes)
-    return Reduction(axes, mesh.union(a for i, a in enumerate(leaf.split) if i not in kept))
 
 
 class Grouping:

@@ -13,7 +13,7 @@ from optaxclip._base import checks
 from optaxclip._base.dtypes import as_float
 from optaxclip._base.paths import abridge
 from optaxclip._base.patterns import Matcher, as_patterns
-from optaxclip._plan.grouping import Plan
+from optaxclip._plan.plan import Plan
 
 OneLimit = ArrayLike | Callable[[jax.Array], ArrayLike] | None
 LimitLike = OneLimit | Mapping[Any, OneLimit]

@@ -1,5 +1,7 @@
 """`include` and `exclude`: every way of selecting becomes a set of paths."""
 
+from __future__ import annotations
+
 import dataclasses
 import re
 from collections.abc import Callable, Sequence

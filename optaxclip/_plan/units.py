@@ -1,26 +1,27 @@
 """Which axes of a leaf make up one unit: the weights that feed one output."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, Literal
 
 import jax
 
-from optaxclip._arrays.routing import Reduction, Units
+from optaxclip._arrays.routing import Reduction, UnitRouting
 from optaxclip._base import checks
 from optaxclip._base.paths import show
 from optaxclip._base.patterns import Matcher, as_patterns
-from optaxclip._plan.grouping import Plan, reduction
 from optaxclip._plan.leaves import Leaf
+from optaxclip._plan.plan import Plan, reduction
 
 OneAxis = int | Sequence[int] | None
 Axis = OneAxis | Mapping[Any, OneAxis]
+Layout = Literal["out_last", "out_first"]
 
 
 class UnitAxes:
     """The checked `axis` and `layout` options."""
 
-    def __init__(self, axis: Axis, layout: str):
-        checks.choice(layout, "layout", ("out_last", "out_first"))
+    def __init__(self, axis: Axis, layout: Layout):
+        checks.word(layout, "layout", Layout)
         self._out_last = layout == "out_last"
         by_pattern = axis if isinstance(axis, Mapping) else {}
         self._patterns = as_patterns(list(by_pattern), "axis", "a dict with patterns for keys")
@@ -45,16 +46,16 @@ class UnitAxes:
             reductions.append(reduction(leaf, axes))
         return tuple(reductions)
 
-    def layout(self, plan: Plan, grads: list[jax.Array], weights: list[jax.Array]) -> Units:
+    def routing(self, plan: Plan, grads: list[jax.Array], weights: list[jax.Array]) -> UnitRouting:
         """Leaves whose units have one shape form a batch, unless they may be sharded unalike."""
         reductions = self.reductions(plan)
         on_mesh = any(not jax.typeof(x).sharding.mesh.empty for x in (*grads, *weights))
         batches: dict[Any, list[int]] = {}
         for index, (grad, unit) in enumerate(zip(grads, reductions, strict=True)):
             shape = tuple(1 if axis in unit.axes else n for axis, n in enumerate(grad.shape))
-            key = index if on_mesh else (shape, unit.across, plan.layout.reductions[index])
+            key = index if on_mesh else (shape, unit.across, plan.routing.reductions[index])
             batches.setdefault(key, []).append(index)
-        return Units(reductions, bool(plan.mesh_axes), tuple(map(tuple, batches.values())))
+        return UnitRouting(reductions, bool(plan.mesh_axes), tuple(map(tuple, batches.values())))
 
     def _axes(self, leaf: Leaf, given: tuple[int, ...] | None) -> tuple[int, ...]:
         own, shape = leaf.own_axes, leaf.layer_shape

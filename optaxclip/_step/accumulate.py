@@ -79,7 +79,7 @@ def accumulated(
         )
         return updates, AccumulateState(
             mini_step=jnp.where(complete, 0, count),
-            gradient_step=clip_state.count(state.gradient_step, complete),
+            gradient_step=clip_state.count_if(state.gradient_step, complete),
             acc_grads=jax.tree.map(carry, grads, state.acc_grads),
             acc_loss=carry(loss, state.acc_loss),
             inner_opt_state=inner_state,

@@ -1,48 +1,19 @@
 """Putting the clip at the right point of the training step."""
 
+from __future__ import annotations
+
 from typing import Any
 
-import jax
-import jax.numpy as jnp
 import optax
 from jax.typing import ArrayLike
 
 from optaxclip._base import checks
-from optaxclip._base.dtypes import is_inexact, widen
 from optaxclip._engine.clip_state import ClipState
 from optaxclip._methods.value import ClipByValueState
 from optaxclip._plan.limits import Limit, OneLimit
 from optaxclip._step.accumulate import Every, accumulated
 from optaxclip._step.guard import skip_bad_steps
-
-
-def unscale() -> optax.GradientTransformationExtraArgs:
-    """Divides by the `loss_scale=` that `update` is given (default 1), in at least float32.
-
-    Examples:
-        >>> grads = jnp.array([512, 1024], jnp.float16)
-        >>> tx = oc.unscale()
-        >>> tx.update(grads, tx.init(grads), loss_scale=1024)[0]
-        Array([0.5, 1. ], dtype=float32)
-    """
-
-    def update(
-        updates: Any, state: Any, params: Any = None, *, loss_scale: Any = None, **extra: Any
-    ) -> tuple[Any, Any]:
-        if loss_scale is not None and not (
-            isinstance(loss_scale, jax.Array) and not loss_scale.ndim
-        ):
-            checks.in_range(loss_scale, "loss_scale", 0, strict=True)
-
-        def divide(leaf: Any) -> Any:
-            if not is_inexact(leaf):
-                return leaf
-            x = widen(leaf)
-            return x if loss_scale is None else x / jnp.asarray(loss_scale, x.dtype).reshape(())
-
-        return jax.tree.map(divide, updates), state
-
-    return optax.GradientTransformationExtraArgs(lambda params: optax.EmptyState(), update)
+from optaxclip._step.loss_scale import unscale
 
 
 def with_clipping(

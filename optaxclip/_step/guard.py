@@ -1,5 +1,7 @@
 """Skipping a step whose gradient or loss is not to be trusted."""
 
+from __future__ import annotations
+
 from typing import Any, NamedTuple
 
 import jax
@@ -13,9 +15,8 @@ from optaxclip._arrays.norms import measure
 from optaxclip._base import checks
 from optaxclip._base.dtypes import as_float, cast_like
 from optaxclip._engine import clip_state, windows
-from optaxclip._engine.driver import Ord
+from optaxclip._engine.options import Options, Ord
 from optaxclip._engine.windows import Window
-from optaxclip._plan.grouping import GLOBAL, Grouping
 from optaxclip._plan.limits import Limit, OneLimit
 from optaxclip._plan.selection import Selector
 from optaxclip._step.conditional import update_if
@@ -49,6 +50,8 @@ def skip_bad_steps(
     A non-finite gradient is always bad, however many come in a row. If `update` is given the loss
     as `value=`, a non-finite loss is too.
 
+    For the shared options, see `help(optaxclip)`.
+
     Args:
         inner: The transformation to protect, usually the clipper and the optimizer.
         max_norm: Also skip when the global norm is above this.
@@ -72,15 +75,13 @@ def skip_bad_steps(
     if sigma is not None:
         checks.in_range(sigma, "sigma", 0)
         window = checks.integer(window, "window")
-    grouping = Grouping(GLOBAL, None, include, exclude, specs)
-    p = checks.order(ord)
-    checks.metric_name(name)
+    options = Options(ord=ord, include=include, exclude=exclude, specs=specs, name=name)
 
     def first_history() -> Window | None:
         return None if sigma is None else windows.empty(2, window)
 
     def init(params: Any) -> SkipState:
-        grouping.plan(params)
+        options.grouping.plan(params)
         return SkipState(
             prefix=clip_state.store_prefix(name),
             signature=clip_state.signature(name),
@@ -98,9 +99,9 @@ def skip_bad_steps(
         clip_state.require_type(state, SkipState)
         if clip_state.outline(state.history) != clip_state.outline(jax.eval_shape(first_history)):
             raise clip_state.foreign_state("it was made with another `sigma` or `window`")
-        plan = grouping.plan(updates)
+        plan = options.grouping.plan(updates)
         grads = lax.stop_gradient(plan.take(updates))
-        (norm,) = measure(grads, plan.layout, p)
+        (norm,) = measure(grads, plan.routing, options.p)
         loss = shared_loss(extra.get("value"), grads, plan.mesh_axes)
 
         values = jnp.concatenate([as_float(norm.bounded), lax.stop_gradient(loss)[None]])
@@ -122,7 +123,7 @@ def skip_bad_steps(
         return updates, state._replace(
             last_norm=cast_like(norm.value[0], state.last_norm),
             steps_seen=optax.safe_increment(state.steps_seen),
-            skipped_steps=clip_state.count(state.skipped_steps, skip),
+            skipped_steps=clip_state.count_if(state.skipped_steps, skip),
             consecutive_skips=jnp.where(skip, optax.safe_increment(state.consecutive_skips), 0),
             history=history,
             inner_state=inner_state,

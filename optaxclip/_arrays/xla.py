@@ -1,0 +1,124 @@
+"""Every trick that steers XLA. Each stands for a plain expression, named first in its docstring.
+
+tests/arrays/test_xla.py swaps each for that expression, and shows what the compiled program loses.
+"""
+
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+T = TypeVar("T")
+
+
+def narrow(array: jax.Array, dtype: np.dtype) -> jax.Array:
+    """`array.astype(dtype)`, in a form that fuses into the optimizer.
+
+    The CPU backend rates the conversion to bfloat16 too costly to repeat in each of Adam's kernels,
+    and stores a copy of the gradients. It does repeat the same rounding spelled with bits.
+    """
+    return _to_bfloat16(array) if dtype == jnp.bfloat16 else array.astype(dtype)
+
+
+@jax.custom_jvp
+def _to_bfloat16(array: jax.Array) -> jax.Array:
+    def with_bits(x: jax.Array) -> jax.Array:
+        bits = lax.bitcast_convert_type(lax.reduce_precision(x, 8, 7), jnp.uint32)
+        return lax.bitcast_convert_type((bits >> 16).astype(jnp.uint16), jnp.bfloat16)
+
+    return lax.platform_dependent(array, cpu=with_bits, default=lambda x: x.astype(jnp.bfloat16))
+
+
+_to_bfloat16.defjvps(lambda tangent, _, __: tangent.astype(jnp.bfloat16))
+
+
+def unshared(leaf: jax.Array, factor: jax.Array | None) -> tuple[jax.Array, jax.Array | None]:
+    """`leaf, factor`, as inputs that have nothing in common with any other kernel's.
+
+    The CPU backend stores whatever two kernels both compute: a widened copy of a half-precision
+    leaf, or a factor broadcast to the leaf's size.
+    """
+    if factor is None and leaf.dtype.itemsize >= 4:
+        return leaf, factor
+    return lax.optimization_barrier((leaf, factor))
+
+
+def concatenate_to_sum(vectors: list[jax.Array]) -> jax.Array:
+    """`jnp.concatenate(vectors)`, kept as one array.
+
+    XLA rewrites a sum over a concatenation as one addition after another, whose rounding errors
+    grow with the number of leaves.
+    """
+    return lax.optimization_barrier(jnp.concatenate(vectors))
+
+
+def unfolded(constants: T) -> T:
+    """`constants`, hidden from constant folding.
+
+    XLA regroups `(x * c) * (x * c)` as `x * x * (c * c)`, and `c * c` may be zero or infinite.
+    """
+    return lax.optimization_barrier(constants)
+
+
+def pick_each(pick: Callable[[Any], T], indices: list[np.uint32]) -> list[T]:
+    """`[pick(index) for index in indices]`, with the indices hidden from the CPU backend.
+
+    It compiles one kernel for each distinct fusion, and a constant index would make every group's
+    kernels distinct. It cannot see through a conditional.
+    """
+
+    def each(indices: list[Any]) -> list[T]:
+        return [pick(index) for index in indices]
+
+    def unseen() -> list[T]:
+        always, hidden = lax.optimization_barrier((jnp.array(True), indices))
+        return lax.cond(always, each, lambda hidden: each(hidden[:1]) * len(hidden), hidden)
+
+    if len(indices) < 2:
+        return each(indices)
+    return lax.platform_dependent(cpu=unseen, default=lambda: each(indices))
+
+
+@jax.custom_batching.custom_vmap
+def anywhere(flags: list[jax.Array]) -> jax.Array:
+    """`any(flags)`, which stays one flag under `vmap`.
+
+    A branch on a batch of flags would become a select, which runs both sides at every step.
+    """
+    return jnp.stack([flag.any() for flag in flags]).any()
+
+
+anywhere.def_vmap(lambda size, batched, flags: (anywhere(flags), False))
+
+
+def branch_on_cpu(with_branch: Callable[[], T], without_branch: Callable[[], T]) -> T:
+    """Either function, since they agree: whichever suits the platform.
+
+    A CPU pays for every pass over memory and little for a branch. An accelerator can fuse several
+    sums into one read, and may stall on a branch.
+    """
+    return lax.platform_dependent(cpu=with_branch, default=without_branch)
+
+
+def largest_magnitude(x: jax.Array, maximum: Callable[[jax.Array], jax.Array]) -> jax.Array:
+    """`maximum(abs(x))`, taken over the bits, where NaN ranks above infinity.
+
+    A maximum of floats can drop a NaN on a CPU, within a long array or between devices.
+    """
+    bits = lax.bitcast_convert_type(jnp.abs(x), jnp.dtype(f"int{8 * x.dtype.itemsize}"))
+    return lax.bitcast_convert_type(maximum(bits), x.dtype)
+
+
+def pad_with_zeros(vector: jax.Array, start: jax.Array | int, length: int) -> jax.Array:
+    """Zeros of that `length` with `vector` from `start` on, whole on every device.
+
+    If `vector` is sharded, adding it into the zeros takes an all-reduce, which joins that of the
+    other norms. Copying it would take an all-gather of its own.
+    """
+    sharding = jax.typeof(vector).sharding
+    whole = sharding.update(spec=jax.P()) if any(sharding.spec) else None
+    places = jnp.zeros(length, vector.dtype).at[start + jnp.arange(len(vector), dtype=jnp.int32)]
+    return places.add(vector, unique_indices=True, out_sharding=whole)

@@ -1,0 +1,122 @@
+"""A norm for each example of each group. Axis 0 of every gradient indexes the examples."""
+
+import functools
+from typing import Any, Literal
+
+import jax
+import jax.numpy as jnp
+
+from optaxclip._arrays import mesh
+from optaxclip._arrays.norms import Norm, measure
+from optaxclip._arrays.rescale import Factors, Verdict, rescale
+from optaxclip._base.dtypes import as_float, is_inexact, widen
+from optaxclip._base.paths import abridge, flatten, inexact_shapes, show
+from optaxclip._engine.clip_state import Outcome
+from optaxclip._engine.options import Options
+from optaxclip._engine.view import Scope, View
+from optaxclip._plan import prefix
+from optaxclip._plan.plan import Plan
+
+Reduce = Literal["mean", "sum"]
+
+_FIX = "Take the gradients with jax.vmap(jax.grad(loss), in_axes=(None, 0))."
+
+
+def each_example(reduce: Reduce, specs: Any) -> Scope:
+    """`specs` includes the example axis. The options' `specs` must be `specs_of_one(specs)`."""
+    return Scope(functools.partial(ExampleView, reduce, specs))
+
+
+def specs_of_one(specs: Any) -> Any:
+    mesh.check_specs(specs)
+    return jax.tree.map(
+        lambda spec: jax.P(*tuple(spec)[1:]), specs, is_leaf=lambda x: isinstance(x, jax.P)
+    )
+
+
+class ExampleView(View):
+    """The plan is that of one example, and the norms are one matrix: examples by groups."""
+
+    def __init__(self, reduce: Reduce, specs: Any, options: Options, updates: Any, params: Any):
+        self.count, self.across = _examples(updates, specs)
+        super().__init__(options, updates, params)
+        self.reduce, self.idle = reduce, not self.plan.groups
+
+    def make_plan(self) -> Plan:
+        first = jax.tree.map(lambda x: _one_example(x) if is_inexact(x) else x, self.updates)
+        if self.params is not None:
+            _require_examples(first, self.params)
+        return self.options.grouping.plan(first)
+
+    @functools.cached_property
+    def grads(self) -> list[jax.Array]:
+        """Widened, so that a half-precision result is rounded once, after the sum."""
+        return [widen(x) for x in self.plan.take(self.updates)]
+
+    def measure(self) -> list[Norm]:
+        return jax.vmap(lambda grads: measure(grads, self.routing, self.options.p))(self.grads)
+
+    def expand(self, by_group: jax.Array) -> list[jax.Array]:
+        return [by_group[None]]
+
+    def rescale(self, factors: list[Factors]) -> list[jax.Array]:
+        one = jax.vmap(lambda *args: rescale(*args, self.routing, self.options.zero_nonfinite))
+        return one(self.grads, factors)
+
+    def finish(self, clipped: list[jax.Array]) -> Any:
+        def combine(x: Any, like: Any) -> Any:
+            if not is_inexact(x):
+                return x
+            combined = self._mean(widen(x)) if self.reduce == "mean" else self._sum(widen(x))
+            return combined.astype(jnp.result_type(like))
+
+        return jax.tree.map(combine, super().finish(clipped), self.updates)
+
+    def summarize(self, verdicts: list[Verdict]) -> Outcome:
+        (verdict,) = verdicts
+        return Outcome(
+            norm_before=self._mean(verdict.norm.value),
+            norm_after=self._mean(verdict.norm_after),
+            limit=verdict.limit[0],
+            finite=self._sum(as_float(~verdict.finite)) == 0,
+            clipped=self._sum(as_float(verdict.clipped)) / self.count,
+        )
+
+    def _sum(self, x: jax.Array) -> jax.Array:
+        return mesh.psum(x.sum(0), self.across)
+
+    def _mean(self, x: jax.Array) -> jax.Array:
+        return self._sum(x / self.count)  # Divided first, or the sum could overflow.
+
+
+def _one_example(leaf: jax.Array) -> jax.ShapeDtypeStruct:
+    return jax.ShapeDtypeStruct(leaf.shape[1:], leaf.dtype)
+
+
+def _require_examples(first: Any, params: Any) -> None:
+    """A plain gradient would lose its first axis, and then broadcast against the parameters."""
+    shapes = dict(inexact_shapes(params))
+    for path, shape in inexact_shapes(first):
+        if shapes.get(path, shape) != shape:
+            raise ValueError(
+                f"One example of {show(path)} in `updates` has shape {shape}, but in "
+                f"`params` it has {shapes[path]}. {_FIX}"
+            )
+
+
+def _examples(grads: Any, specs: Any) -> tuple[int, mesh.Axes]:
+    """The number of examples on all devices, and the mesh axes that they are split over."""
+    entries = flatten(grads)
+    found = {}
+    for (path, leaf), spec in zip(entries, prefix.broadcast(specs, entries, "specs"), strict=True):
+        if is_inexact(leaf):
+            shape, across = jnp.shape(leaf), mesh.union(mesh.split_of(spec)[:1])
+            found[shape[:1], across] = f"{show(path)} {shape}"
+    (shape, across), *others = found or [((1,), ())]
+    if others or not shape or not shape[0]:
+        raise ValueError(
+            "clip_per_example needs the same examples, split in the same way, on axis 0 of every "
+            f"leaf of `updates`; got {abridge(list(found.values()))}. {_FIX}"
+        )
+    mesh.require_bound(across)
+    return shape[0] * mesh.shards(across), across

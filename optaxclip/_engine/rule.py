@@ -1,0 +1,69 @@
+"""What a rule is, and what it is shown."""
+
+import dataclasses
+from collections.abc import Callable, Mapping
+from typing import Any, Concatenate, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax.typing import ArrayLike
+
+
+@dataclasses.dataclass(frozen=True)
+class Measurement:
+    """What the engine shows a rule. Each array has one entry for each group, in natural order.
+
+    Only the engine makes these. To test a rule, run it through `clip_by_rule`.
+
+    Attributes:
+        norm: The gradient's norm. It is always finite: a group that holds a NaN or Inf shows 0,
+            and the engine discards the rule's new state for that group.
+        size: The number of elements, as a float.
+        step: The number of finite steps before this one, as an int32.
+        extra: The keyword arguments that `update` was given.
+    """
+
+    norm: jax.Array
+    size: jax.Array
+    step: jax.Array
+    extra: Mapping[str, Any]
+    _measure_params: Callable[[], jax.Array] = dataclasses.field(repr=False)
+
+    @property
+    def param_norm(self) -> jax.Array:
+        """The parameters' norm. Reading it costs a pass over them, and needs `params`."""
+        return self._measure_params()
+
+
+class Rule(NamedTuple):
+    """A way to choose limits that remembers earlier steps.
+
+    Attributes:
+        init: `init(num_groups) -> state`, a tree of arrays with the groups on axis 0.
+        update: `update(measurement, state) -> (limits, state)`. `limits` is one number, or one
+            for each group. Inf leaves a group alone, and a negative limit counts as zero.
+    """
+
+    init: Callable[[int], Any]
+    update: Callable[Concatenate[Measurement, Any, ...], tuple[ArrayLike, Any]]
+
+
+def stateless(choose: Callable[..., ArrayLike]) -> Rule:
+    """The rule that calls `choose(measurement, **limits)`, and remembers nothing."""
+    return Rule(lambda groups: (), lambda m, state, **limits: (choose(m, **limits), state))
+
+
+FIXED = stateless(lambda m, max_norm: max_norm)
+
+
+def first_state(rule: Rule, groups: int) -> Any:
+    def own_array(leaf: Any) -> jax.Array:
+        if jnp.shape(leaf)[:1] != (groups,):
+            raise ValueError(
+                f"The `rule`'s state has an array of shape {jnp.shape(leaf)}. Put the {groups} "
+                "groups on axis 0 of each, so that a non-finite group can keep its own rows."
+            )
+        # A copy, since one buffer cannot be donated twice; and not weakly typed, or jit retraces.
+        return jnp.array(leaf, jax.typeof(leaf).dtype)
+
+    return jax.tree.map(own_array, rule.init(groups))

@@ -1,0 +1,98 @@
+"""What is clipped with what in one tree, and the way between that tree and its leaves."""
+
+import dataclasses
+import functools
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from optaxclip._arrays import mesh
+from optaxclip._arrays.routing import LEFT_OUT, GroupRouting, Reduction, Slot
+from optaxclip._base.paths import flatten, is_hole, show
+from optaxclip._plan.leaves import Leaf
+
+WHOLE = ""  # The name of the global group.
+
+
+@dataclasses.dataclass(frozen=True)
+class Plan:
+    names: tuple[str, ...]  # In natural order. With nothing selected, just `WHOLE`.
+    leaves: list[Leaf]  # Every entry of the tree.
+    groups: dict[int, tuple[int, ...]]  # Position in `leaves` -> the group of each layer.
+    has_specs: bool
+
+    @property
+    def chosen(self) -> list[Leaf]:
+        return [self.leaves[position] for position in self.groups]
+
+    @functools.cached_property
+    def mesh_axes(self) -> mesh.Axes:
+        return mesh.union(axes for leaf in self.chosen for axes in leaf.split)
+
+    @functools.cached_property
+    def routing(self) -> GroupRouting:
+        mesh.require_bound(self.mesh_axes)
+        slots = []
+        for leaf, groups in zip(self.chosen, self.groups.values(), strict=True):
+            layer_mesh = next((a for i, a in enumerate(leaf.split) if i == leaf.layer_axis), ())
+            slots.append(Slot(groups, len(leaf.shape), leaf.layer_axis, layer_mesh))
+        reductions = tuple(reduction(leaf, leaf.own_axes) for leaf in self.chosen)
+        return GroupRouting(reductions, bool(self.mesh_axes), tuple(slots), len(self.names))
+
+    def sizes(self) -> np.ndarray:
+        """The number of elements in each group."""
+        sizes = np.zeros(len(self.names) + 1, np.int64)
+        for leaf, groups in zip(self.chosen, self.groups.values(), strict=True):
+            size = math.prod(leaf.layer_shape) * mesh.shards(
+                mesh.union(leaf.split[len(leaf.shape) :])
+            )
+            np.add.at(sizes, list(groups), size)
+        return sizes[:LEFT_OUT]
+
+    def take(self, tree: Any, *, measured: bool = True) -> list[jax.Array]:
+        """The selected leaves of the tree that the plan was made for."""
+        values = jax.tree.leaves(tree, is_hole)
+        if measured and not self.has_specs:
+            for position in self.groups:
+                mesh.require_invariant(self.leaves[position].path, values[position])
+        return [jnp.asarray(values[position]) for position in self.groups]
+
+    def put(self, tree: Any, new: Sequence[jax.Array]) -> Any:
+        """`tree` with its selected leaves replaced."""
+        values, structure = jax.tree.flatten(tree, is_hole)
+        for position, value in zip(self.groups, new, strict=True):
+            values[position] = value
+        return jax.tree.unflatten(structure, values)
+
+    def take_params(self, params: Any, grads: Sequence[jax.Array]) -> list[jax.Array]:
+        """The parameters that belong to the selected gradients."""
+        if params is None:
+            raise ValueError(
+                "This clipper compares gradients with `params`. Call update(grads, state, params)."
+            )
+        given = dict(flatten(params))
+        fix = "Pass the tree that the gradients were taken of."
+        known = {leaf.path for leaf in self.leaves}
+        for path in given:
+            if path not in known and not is_hole(given[path]):
+                raise ValueError(f"`params` has {show(path)}, but the gradients do not. {fix}")
+        for leaf, grad in zip(self.chosen, grads, strict=True):
+            value: Any = given.get(leaf.path)
+            if is_hole(value) or np.shape(value) != grad.shape:
+                found = "missing" if is_hole(value) else f"of shape {np.shape(value)}"
+                raise ValueError(
+                    f"In `params`, {show(leaf.path)} is {found}, but its gradient has shape "
+                    f"{grad.shape}. {fix}"
+                )
+            if not self.has_specs:
+                mesh.require_invariant(leaf.path, value)
+        return [jnp.asarray(given[leaf.path]) for leaf in self.chosen]
+
+
+def reduction(leaf: Leaf, axes: tuple[int, ...]) -> Reduction:
+    kept = set(range(len(leaf.shape))) - set(axes)
+    return Reduction(axes, mesh.union(a for i, a in enumerate(leaf.split) if i not in kept))
