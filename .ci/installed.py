@@ -1,5 +1,6 @@
 """Takes a clipping step with an installed optaxclip and its runtime dependencies alone."""
 
+import importlib.metadata
 import importlib.resources
 import importlib.util
 
@@ -10,6 +11,7 @@ import optax
 import optaxclip as oc
 
 assert "site-packages" in oc.__file__
+assert oc.__version__ == importlib.metadata.version("optaxclip")
 assert (importlib.resources.files(oc) / "py.typed").is_file()
 assert not any(map(importlib.util.find_spec, ["flax", "matplotlib", "orbax"]))
 

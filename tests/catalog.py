@@ -23,15 +23,33 @@ EXAMPLES = 4
 
 @dataclasses.dataclass(eq=False)  # Hashed by identity, so that an entry can key a cache.
 class Entry:
-    factory: Callable
+    """A transformation, and what it can do. The suites choose by these traits, never by name."""
+
+    export: str
     arguments: dict
+    via: Callable | None = None  # Calls the export, if that needs more than `arguments`.
     static: tuple = ()  # What optax.inject_hyperparams must leave alone.
-    per_example: bool = False
-    widens: bool = False
-    limits: bool = True  # Whether it changes large gradients.
+    per_example: bool = False  # Its gradients have a leading axis of examples.
+    accumulates: bool = False  # It holds gradients back, in a state as large as they are.
+    widens: bool = False  # Its updates are at least float32.
+    limits: bool = True  # It changes large gradients.
+    stateful: bool = True
+    measures: bool = True  # It takes norms, and so sees a NaN and needs `specs`.
+    reports_norms: bool = True  # It has `norm_before` and `norm_after`.
+    one_all_reduce: bool = True  # On a mesh, it talks no more than Optax's global clip.
+    typical: bool = False  # The quick tests run it in the costly suites too.
+
+    @property
+    def factory(self):
+        return self.via or getattr(oc, self.export)
 
     def build(self, **options):
         return self.factory(**self.arguments, **options)
+
+    @functools.cached_property
+    def tx(self):
+        """One instance, so that the tests share its traces and compiled programs."""
+        return self.build()
 
     def grads(self, seed=1, scale=1.0, dtype=jnp.float32):
         lead = (EXAMPLES,) if self.per_example else ()
@@ -61,35 +79,70 @@ def _configured(max_norm, specs=None):
     return oc.from_config({"algorithm": "leaf_norm", "max_norm": max_norm, "specs": specs})
 
 
+def _skipping(sigma, window, specs=None):
+    return oc.skip_bad_steps(optax.identity(), sigma=sigma, window=window, specs=specs)
+
+
 LAYERS = {"per": ["flows_*", "stack/*"], "stacked": "stack"}
+ELEMENTWISE = {"measures": False, "reports_norms": False}
+STEP = {"via": _guarded, "static": ("accumulate",), "widens": True, "one_all_reduce": False}
 CATALOG = {
-    "global": Entry(oc.clip_by_global_norm, {"max_norm": 1.0}),
-    "global-inf": Entry(oc.clip_by_global_norm, {"max_norm": 1.0, "ord": "inf"}),
-    "subtree": Entry(oc.clip_by_subtree_norm, {"max_norm": 1.0, **LAYERS}),
-    "leaf-3": Entry(oc.clip_by_leaf_norm, {"max_norm": 1.0, "ord": 3}, ("ord",)),
-    "block_rms": Entry(oc.clip_by_block_rms, {"threshold": 0.5, "stacked": "stack"}),
-    "value": Entry(oc.clip_by_value, {"max_value": 0.5, "min_value": -0.25}),
-    "clip": Entry(oc.clip, {"max_delta": {"stack/1": 0.1, "*": 0.5}, "stacked": "stack"}),
-    "agc": Entry(oc.adaptive_grad_clip, {"clipping": 0.9, "stacked": "stack"}),
-    "agc-groups": Entry(oc.adaptive_grad_clip, {"clipping": 0.5, "per": "*"}),
-    "autoclip": Entry(oc.autoclip, {"window": 4, **LAYERS}, ("window",)),
-    "zclip": Entry(oc.zclip, {"warmup": 3, "max_norm": 50.0, **LAYERS}),
-    "adagc": Entry(oc.adagc, {"warmup": 2}),
-    "rolling_std": Entry(oc.clip_by_rolling_std, {"window": 6}, ("window",)),
-    "rule": Entry(oc.clip_by_rule, {"rule": oc.Rule(jnp.zeros, _twice_the_last), "per": "*"}),
-    "per_example": Entry(oc.clip_per_example, {"max_norm": 1.0, **LAYERS}, per_example=True),
-    "skip": Entry(
-        functools.partial(oc.skip_bad_steps, optax.identity()),
-        {"sigma": 4.0, "window": 8},
-        ("window",),
+    "global": Entry("clip_by_global_norm", {"max_norm": 1.0}, typical=True),
+    "global-inf": Entry("clip_by_global_norm", {"max_norm": 1.0, "ord": "inf"}),
+    "subtree": Entry("clip_by_subtree_norm", {"max_norm": 1.0, **LAYERS}),
+    "leaf-3": Entry("clip_by_leaf_norm", {"max_norm": 1.0, "ord": 3}, static=("ord",)),
+    "block_rms": Entry("clip_by_block_rms", {"threshold": 0.5, "stacked": "stack"}),
+    "value": Entry(
+        "clip_by_value", {"max_value": 0.5, "min_value": -0.25}, **ELEMENTWISE, typical=True
     ),
-    "unscale": Entry(lambda specs=None: oc.unscale(), {}, widens=True, limits=False),
-    "with_clipping": Entry(_guarded, {"accumulate": 1}, ("accumulate",), widens=True),
-    "accumulating": Entry(_guarded, {"accumulate": 2}, ("accumulate",), widens=True),
-    "from_config": Entry(_configured, {"max_norm": 1.0}),
+    "clip": Entry(
+        "clip", {"max_delta": {"stack/1": 0.1, "*": 0.5}, "stacked": "stack"}, **ELEMENTWISE
+    ),
+    "agc": Entry(
+        "adaptive_grad_clip",
+        {"clipping": 0.9, "stacked": "stack"},
+        one_all_reduce=False,
+        typical=True,
+    ),
+    "agc-groups": Entry("adaptive_grad_clip", {"clipping": 0.5, "per": "*"}),
+    "autoclip": Entry("autoclip", {"window": 4, **LAYERS}, static=("window",)),
+    "zclip": Entry("zclip", {"warmup": 3, "max_norm": 50.0, **LAYERS}, typical=True),
+    "adagc": Entry("adagc", {"warmup": 2}),
+    "rolling_std": Entry("clip_by_rolling_std", {"window": 6}, static=("window",)),
+    "rule": Entry("clip_by_rule", {"rule": oc.Rule(jnp.zeros, _twice_the_last), "per": "*"}),
+    "per_example": Entry(
+        "clip_per_example",
+        {"max_norm": 1.0, **LAYERS},
+        per_example=True,
+        one_all_reduce=False,
+        typical=True,
+    ),
+    "skip": Entry(
+        "skip_bad_steps", {"sigma": 4.0, "window": 8}, _skipping, ("window",), reports_norms=False
+    ),
+    "unscale": Entry(
+        "unscale",
+        {},
+        lambda specs=None: oc.unscale(),
+        widens=True,
+        limits=False,
+        stateful=False,
+        **ELEMENTWISE,
+    ),
+    "with_clipping": Entry("with_clipping", {"accumulate": 1}, **STEP),
+    "accumulating": Entry(
+        "with_clipping", {"accumulate": 2}, **STEP, accumulates=True, typical=True
+    ),
+    "from_config": Entry("from_config", {"max_norm": 1.0}, _configured),
 }
 
 
-def each(*names, but=()):
-    chosen = [name for name in names or CATALOG if name not in but]
-    return pytest.mark.parametrize("entry", [CATALOG[name] for name in chosen], ids=chosen)
+def each(*, costly=False, **traits):
+    """Runs a test on each entry with these traits. If `costly`, all but the typical are slow."""
+    entries = [
+        pytest.param(entry, id=name, marks=pytest.mark.slow if costly and not entry.typical else ())
+        for name, entry in CATALOG.items()
+        if all(getattr(entry, trait) == wanted for trait, wanted in traits.items())
+    ]
+    assert entries
+    return pytest.mark.parametrize("entry", entries)

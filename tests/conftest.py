@@ -3,6 +3,8 @@ import jax
 import orbax.checkpoint as ocp
 import pytest
 
+import compiling
+
 jax.config.update("jax_num_cpu_devices", 8)
 
 
@@ -23,6 +25,15 @@ hypothesis.settings.register_profile(
     suppress_health_check=[hypothesis.HealthCheck.too_slow],
 )
 hypothesis.settings.load_profile("seeded")
+
+
+def pytest_addoption(parser):
+    parser.addoption("--full-compiler", action="store_true", help="mark every test full_compiler")
+
+
+def pytest_runtest_setup(item):
+    marked = item.get_closest_marker("full_compiler") is not None
+    compiling.prepare(item.path, marked or item.config.getoption("full_compiler"))
 
 
 @pytest.fixture
@@ -50,10 +61,3 @@ def through_orbax(tmp_path):
             return checkpointer.restore(tmp_path / "saved", target)
 
     return round_trip
-
-
-@pytest.fixture(autouse=True, scope="module")
-def _release_compiled_programs():
-    """Thousands of them would exhaust the process's memory maps."""
-    yield
-    jax.clear_caches()

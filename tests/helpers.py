@@ -1,12 +1,19 @@
+import functools
+import pathlib
+
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
+import pytest
 
 NAN, INF = float("nan"), float("inf")
+DATA = pathlib.Path(__file__).parent / "data"
+RANKS = {f"r{len(shape)}": shape for shape in [(), (3,), (3, 4), (2, 3, 4), (2, 2, 3, 4)]}
 
 
 def f32(*values):
-    return jnp.array(values, jnp.float32)
+    return jax.device_put(np.array(values, np.float32))
 
 
 def f64(x):
@@ -29,17 +36,18 @@ def clip64(tree, limit, p=2.0):
 def random_like(shapes, seed=0, scale=1.0, dtype=jnp.float32):
     rng = np.random.default_rng(seed)
     return jax.tree.map(
-        lambda shape: jnp.asarray(scale * rng.standard_normal(shape), dtype),
+        lambda shape: jax.device_put(np.asarray(scale * rng.standard_normal(shape), dtype)),
         shapes,
         is_leaf=lambda x: isinstance(x, tuple),
     )
 
 
 def once(tx, grads, params=None, **extra):
-    """The updates and state after a first step."""
+    """The updates and state after a first step, taken op by op."""
     return tx.update(grads, tx.init(grads if params is None else params), params, **extra)
 
 
+@functools.partial(jax.jit, static_argnums=0)
 def run(tx, sequence, params=None, state=None, **extra):
     """The stacked updates and the last state. Each of `extra` has a value for each step."""
     if isinstance(sequence, list):
@@ -67,3 +75,27 @@ def same_bits(actual, expected):
         assert a.tobytes() == e.tobytes(), (a, e)
 
     jax.tree.map(check, actual, expected)
+
+
+def lowered(clipper, shapes, dtype=jnp.float32):
+    """The donated step of `clipper` and AdamW, on gradients of `dtype`."""
+
+    def abstract(dtype):
+        return jax.eval_shape(
+            lambda: jax.tree.map(
+                lambda s: jnp.zeros(s, dtype), shapes, is_leaf=lambda x: isinstance(x, tuple)
+            )
+        )
+
+    def step(params, state, grads):
+        updates, state = tx.update(grads, state, params)
+        return optax.apply_updates(params, updates), state
+
+    tx, params = optax.chain(clipper, optax.adamw(1e-3)), abstract(jnp.float32)
+    jitted = jax.jit(step, donate_argnums=(0, 1))
+    return jitted.lower(params, jax.eval_shape(tx.init, params), abstract(dtype))
+
+
+def slow(*values):
+    """A case of `pytest.mark.parametrize` that the quick tests leave out."""
+    return pytest.param(*values, marks=pytest.mark.slow)

@@ -14,7 +14,7 @@ import flow_study
 import gan
 import language_model
 import resnet
-from helpers import close, random_like
+from helpers import close, random_like, slow
 
 pytestmark = pytest.mark.usefixtures("standard_promotion")
 
@@ -32,7 +32,7 @@ def test_the_flows_log_determinant_is_its_jacobians():
     close(model.apply(params, x)[1][0], np.linalg.slogdet(jacobian)[1], atol=1e-5)
 
 
-@pytest.mark.parametrize("clip", flow.CLIPPERS)
+@pytest.mark.parametrize("clip", [x if x == "per-flow" else slow(x) for x in flow.CLIPPERS])
 def test_flow(clip, tmp_path, capsys):
     picture = tmp_path / "flow.png"
     bits = flow.main(
@@ -44,6 +44,7 @@ def test_flow(clip, tmp_path, capsys):
     assert picture.read_bytes().startswith(b"\x89PNG")
 
 
+@pytest.mark.slow
 def test_the_study_resumes(tmp_path, capsys):
     results = tmp_path / "study.jsonl"
     argv = ["--results", str(results), "--methods", "per-flow 1"]
@@ -66,11 +67,13 @@ def test_the_study_chooses_its_rate_on_validation_data():
     assert row == ["4.000 ± 0.000", "2", "50%", "1.000", "33% (0 0 1)"]
 
 
+@pytest.mark.slow
 def test_resnet():
     accuracy = resnet.main(["--depth", "2", "--steps", "80", "--seeds", "1", "--lr", "1"])
     assert accuracy["agc"][0] > 0.7 > accuracy["none"][0]
 
 
+@pytest.mark.slow
 def test_the_language_model_resumes(tmp_path, capsys):
     argv = ["--methods", "zclip", "--steps", "80"]
     unbroken = language_model.main(argv)
@@ -81,6 +84,7 @@ def test_the_language_model_resumes(tmp_path, capsys):
     assert "resuming after micro-batch 55" in capsys.readouterr().out
 
 
+@pytest.mark.slow
 def test_gan(capsys):
     before, after = gan.main(["--steps", "300"])
     assert after < before

@@ -74,6 +74,13 @@ def test_degenerate_runs(tx, panels, value):
     assert len(draw(records(tx, [{"s": jnp.full(5, value)}])).axes) == panels
 
 
+def test_keys_that_only_resemble_metrics_are_ignored():
+    own = {"train/skipped_steps": 3, "train/norm_before_decay": 1.0, "layer/norms": np.ones(2)}
+    steps = records(oc.clip_by_global_norm(2.0), list(f32(1, 5)))
+    (axes,) = draw([record | own for record in steps]).axes
+    assert axes.get_title("left") == "clip" and "skipped" not in marks(axes)
+
+
 def test_mistakes(monkeypatch):
     with pytest.raises(ValueError, match="`records` holds no norms"):
         plot.history([{"loss": 1.0}])

@@ -169,6 +169,7 @@ def _measure(leaves: list[jax.Array], routing: Routing, p: float) -> list[Norm]:
         if p > 2:
             return by_peaks()
         up, down = xla.unfolded((shift, 1 / shift))
+        # These three sums should share a kernel, and so read each leaf once.
         low, plain, high = (totals([f] * len(leaves), own_kernel=False) for f in (up, None, down))
         sums = [_by_range(t, p, a, t, b) for a, t, b in zip(low, plain, high, strict=True)]
         return unscaled(sums, factors_for(plain))

@@ -58,7 +58,8 @@ def concatenate_to_sum(vectors: list[jax.Array]) -> jax.Array:
 def unfolded(constants: T) -> T:
     """`constants`, hidden from constant folding.
 
-    XLA regroups `(x * c) * (x * c)` as `x * x * (c * c)`, and `c * c` may be zero or infinite.
+    For an `x` of one element, JAX 0.10 regroups `(x * c) * (x * c)` as `x * x * (c * c)`, where
+    `c * c` may be zero or infinite.
     """
     return lax.optimization_barrier(constants)
 

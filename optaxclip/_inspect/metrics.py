@@ -52,7 +52,7 @@ def from_records(records: Iterable[Mapping[str, Any]]) -> list[Reading]:
         raise TypeError(
             "`records` must be a list with one oc.metrics(opt_state) dict for each step."
         )
-    rows, keys = jax.device_get(rows), {key for row in rows for key in row if isinstance(key, str)}
+    rows, keys = jax.device_get(rows), {key for row in rows for key in row}
     readings = []
     for role, known in FIELDS.items():
         for name, groups in _owners(keys, known[0]).items():

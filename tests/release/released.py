@@ -7,7 +7,6 @@ rewrite a file that it has saved. For a new kind of state, add a line to `KINDS`
 import dataclasses
 import inspect
 import json
-import pathlib
 import pickle
 import sys
 
@@ -17,9 +16,8 @@ import jax.numpy as jnp
 import optax
 
 import optaxclip as oc
-from helpers import run
+from helpers import DATA, run
 
-DATA = pathlib.Path(__file__).parents[1] / "data"
 KINDS = {
     "global": oc.clip_by_global_norm(1.0),
     "groups": oc.clip_by_subtree_norm(1.0, ["flows_*", "stack/*"], stacked="stack", name="own"),

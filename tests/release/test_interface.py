@@ -5,7 +5,8 @@ import pickle
 
 import pytest
 
-from released import DATA, exports, metric_keys, selectors, shape_of
+from helpers import DATA
+from released import exports, metric_keys, selectors, shape_of
 
 RELEASES = {path.stem: json.loads(path.read_text()) for path in DATA.glob("interface/*.json")}
 

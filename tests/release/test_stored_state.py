@@ -10,8 +10,8 @@ import jax
 import pytest
 
 import optaxclip as oc
-from helpers import close, same_bits
-from released import DATA, KINDS, advance, tree_at
+from helpers import DATA, close, same_bits
+from released import KINDS, advance, tree_at
 
 each_kind = pytest.mark.parametrize("kind", KINDS)
 

@@ -1,6 +1,7 @@
-"""The seven promises of docs/architecture.md, for every transformation in the catalog."""
+"""The promises of docs/architecture.md, for every transformation in the catalog."""
 
-import functools
+import pickle
+import typing
 
 import chex
 import flax.serialization
@@ -12,25 +13,21 @@ import pytest
 
 import optaxclip as oc
 from catalog import CATALOG, each, make_params
-from helpers import NAN, close, f64, norm64, once, run, same_bits
+from helpers import NAN, close, f32, norm64, run, same_bits, slow
 
 
 def test_the_catalog_has_every_transformation():
     makers = {
         name
         for name in oc.__all__
-        if getattr(getattr(oc, name), "__annotations__", {}).get("return")
-        == "optax.GradientTransformationExtraArgs"
+        if name.islower()
+        and typing.get_type_hints(getattr(oc, name))["return"]
+        is optax.GradientTransformationExtraArgs
     }
-    wrapped = {"skip_bad_steps", "unscale", "with_clipping", "from_config"}
-    assert makers == wrapped | {
-        entry.factory.__name__
-        for entry in CATALOG.values()
-        if getattr(entry.factory, "__module__", "").startswith("optaxclip")
-    }
+    assert makers == {entry.export for entry in CATALOG.values()}
 
 
-@each()
+@each(costly=True)
 def test_mixed_leaves_keep_their_shape_and_dtype(entry):
     def mix(tree, odd):
         tree["flows_0"] = optax.tree.cast(tree["flows_0"], jnp.bfloat16)
@@ -39,7 +36,7 @@ def test_mixed_leaves_keep_their_shape_and_dtype(entry):
 
     params = mix(make_params(), [jnp.arange(2), jnp.arange(3)])
     grads = mix(entry.grads(), [jnp.arange(2), np.zeros(3, jax.dtypes.float0)])
-    tx = entry.build()
+    tx = entry.tx
     assert isinstance(tx, optax.GradientTransformationExtraArgs)
     state = tx.init(params)
     for _ in range(2):
@@ -53,32 +50,9 @@ def test_mixed_leaves_keep_their_shape_and_dtype(entry):
     chex.assert_trees_all_equal_shapes_and_dtypes(state, tx.init(mix(make_params(), [1, 1])))
 
 
-@each(but=["per_example", "accumulating"])
-def test_under_the_limit_comes_back_bit_for_bit(entry):
-    grads = entry.grads(scale=1e-3)
-    grads["flows_0"]["bias"] = jnp.asarray(np.resize(np.float32([1e-40, -0.0, 1e-3, -1e-45]), 16))
-    if not entry.widens:
-        grads["flows_1"]["bias"] = jnp.asarray(
-            np.resize([1e-39, -0.0, 1e-3], 8).astype(jnp.bfloat16)
-        )
-    same_bits(jax.jit(functools.partial(once, entry.build()))(grads, make_params())[0], grads)
-
-
-@each(but=["unscale", "value", "clip", "skip", "accumulating"])
-def test_norms_are_right_at_any_magnitude(entry):
-    tx, params = entry.build(), make_params()
-    step = jax.jit(lambda grads: oc.metrics(once(tx, grads, params)[1]))
-    usual = step(entry.grads())
-    for scale in (1e-29, 1e28):
-        report = step(entry.grads(scale=scale))
-        norms = [key for key in report if "norm_before" in key]
-        close([report[key] for key in norms], [scale * f64(usual[key]) for key in norms])
-        assert norms and all(report[key.replace("before", "after")] > 0 for key in norms)
-
-
-@each()
+@each(costly=True)
 def test_a_resumed_run_equals_an_unbroken_one(entry, through_orbax):
-    tx, params, steps = entry.build(), make_params(), entry.steps()
+    tx, params, steps = entry.tx, make_params(), entry.steps()
     update = jax.jit(tx.update)
 
     def advance(state, steps):
@@ -92,33 +66,36 @@ def test_a_resumed_run_equals_an_unbroken_one(entry, through_orbax):
     unbroken = advance(middle, steps[3:])
     restored = flax.serialization.from_bytes(tx.init(params), flax.serialization.to_bytes(middle))
     same_bits(advance(restored, steps[3:]), unbroken)
+    same_bits(advance(pickle.loads(pickle.dumps(middle)), steps[3:]), unbroken)
     target = {"opt": tx.init(params), "params": params}
     restored = through_orbax({"opt": middle, "params": params}, target)["opt"]
     same_bits(advance(restored, steps[3:]), unbroken)
 
 
-@each(but=["accumulating"])
+@each(accumulates=False)
 def test_state_does_not_grow_with_the_parameters(entry):
     def size(factor):
         wide = jax.tree.map(lambda x: jnp.repeat(x, factor, -1) if x.ndim else x, make_params())
-        return optax.tree.size(entry.build().init(wide))
+        return optax.tree.size(entry.tx.init(wide))
 
     assert size(1) == size(5)
 
 
+@pytest.mark.slow
 class TestVariants(chex.TestCase):
     @chex.variants(with_jit=True, without_jit=True, with_device=True)
     def test_clipping(self):
-        for name in ("global", "subtree", "value", "agc", "zclip", "with_clipping"):
-            entry, params = CATALOG[name], make_params()
-            tx = entry.build()
+        for entry in CATALOG.values():
+            tx, params = entry.tx, make_params()
             updates, _ = self.variant(tx.update)(entry.grads(), tx.init(params), params)
-            close(updates, jax.tree.map(lambda x: x[0], run(tx, [entry.grads()], params)[0]))
+            close(
+                updates, jax.tree.map(lambda x: x[0], run(tx, entry.steps(), params)[0]), atol=1e-7
+            )
 
 
-@each()
+@each(costly=True)
 def test_eager_jit_scan_and_vmap_agree_and_trace_once(entry):
-    tx, params, steps = entry.build(), make_params(), entry.steps()
+    tx, params, steps = entry.tx, make_params(), entry.steps()
     scanned, last = run(tx, steps, params)
     chex.clear_trace_counter()
     jitted = jax.jit(chex.assert_max_traces(tx.update, n=1), donate_argnums=1)
@@ -142,9 +119,9 @@ def test_eager_jit_scan_and_vmap_agree_and_trace_once(entry):
         assert norm64(jax.tree.map(lambda x: x[5], scanned)) < 0.5 * norm64(steps[5])
 
 
-@each()
+@each(costly=True)
 def test_derivatives_are_finite_at_zero(entry):
-    tx = entry.build()
+    tx = entry.tx
 
     def loss(steps, params):
         return optax.tree.sum(run(tx, steps, params)[0])
@@ -160,7 +137,7 @@ def test_derivatives_are_finite_at_zero(entry):
 @each()
 @pytest.mark.parametrize("platform", ["cuda", "tpu"])
 def test_lowers_for_accelerators(entry, platform):
-    tx, params = entry.build(), make_params()
+    tx, params = entry.tx, make_params()
     grads = entry.grads(dtype=jnp.bfloat16)
     export = jax.export.export(jax.jit(tx.update), platforms=[platform])
     text = export(grads, tx.init(params), params).mlir_module()
@@ -170,36 +147,39 @@ def test_lowers_for_accelerators(entry, platform):
 
 
 @pytest.mark.usefixtures("standard_promotion")
-@each()
+@each(costly=True)
 def test_works_inside_optax_wrappers(entry):
-    tx, params, grads = entry.build(), make_params(), entry.grads()
-
-    def step(wrapped, grads=grads, params=params):
-        updates, state = jax.jit(wrapped.update)(grads, wrapped.init(params), params, unknown=1.0)
-        return updates, oc.metrics(state)
-
-    expected = step(tx)
-    close(step(optax.chain(optax.identity(), tx)), expected)
-    if hasattr(entry.factory, "__name__"):
-        injected = optax.inject_hyperparams(entry.factory, static_args=entry.static)
-        close(step(injected(**entry.arguments)), expected)
-    if not entry.per_example:  # These two need updates with the gradients' shapes.
-        close(step(optax.apply_if_finite(tx, 3)), expected)
-        close(step(optax.MultiSteps(tx, 1).gradient_transformation()), expected)
-
-    more = [tree | {"frozen": jnp.full(2, 100.0)} for tree in (grads, params)]
+    tx, params, grads = entry.tx, make_params(), entry.grads()
+    more = [tree | {"frozen": f32(100, 100)} for tree in (grads, params)]
     mask = {key: key != "frozen" for key in more[1]}
     labels = {key: "rest" if keep else "frozen" for key, keep in mask.items()}
     parts = {"rest": tx, "frozen": optax.identity(), "unused": tx}
-    for wrapped in (optax.masked(tx, mask), optax.partition(parts, labels)):
-        updates, report = step(wrapped, *more)
+
+    injected = optax.inject_hyperparams(entry.factory, static_args=entry.static)
+    whole = [tx, optax.chain(optax.identity(), tx), injected(**entry.arguments)]
+    if not entry.per_example:  # These two need updates with the gradients' shapes.
+        whole += [optax.apply_if_finite(tx, 3), optax.MultiSteps(tx, 1).gradient_transformation()]
+    partial = [optax.masked(tx, mask), optax.partition(parts, labels)]
+
+    @jax.jit  # One program, in which the wrappers share their kernels.
+    def step_all(inputs):
+        pairs = zip(whole + partial, inputs, strict=True)
+        results = [wrapped.update(*args, unknown=1.0) for wrapped, args in pairs]
+        return [(updates, oc.metrics(state)) for updates, state in results]
+
+    inputs = [(grads, wrapped.init(params), params) for wrapped in whole]
+    inputs += [(more[0], wrapped.init(more[1]), more[1]) for wrapped in partial]
+    expected, *results = step_all(inputs)
+    for result in results[: -len(partial)]:
+        close(result, expected)
+    for updates, report in results[-len(partial) :]:
         close(updates.pop("frozen"), [100, 100])
         close((updates, {key: report[key] for key in expected[1]}), expected)
 
 
 @each()
 def test_tree_map_params_reaches_only_the_optimizer(entry):
-    tx, params = optax.chain(entry.build(), optax.trace(0.9)), make_params()
+    tx, params = optax.chain(entry.tx, optax.trace(0.9)), make_params()
     state = tx.init(params)
     mapped = optax.tree_map_params(tx, lambda x, p: x + p, state, params)
     same_bits(mapped[1].trace, params)
@@ -213,7 +193,7 @@ def test_tree_map_params_reaches_only_the_optimizer(entry):
 @each()
 def test_state_does_not_confuse_tree_get(entry):
     params = make_params()
-    state = optax.chain(entry.build(), optax.scale_by_adam()).init(params)
+    state = optax.chain(entry.tx, optax.scale_by_adam()).init(params)
     assert optax.tree.get(state, "count") == 0
     same_bits(optax.tree.get(state, "mu"), optax.tree.zeros_like(params))
     for key in ("value", "scale", "name", *entry.arguments):
@@ -221,19 +201,19 @@ def test_state_does_not_confuse_tree_get(entry):
 
 
 @pytest.mark.usefixtures("x64")
-@each()
-@pytest.mark.parametrize("dtype", [jnp.float32, jnp.float64])
+@each(costly=True)
+@pytest.mark.parametrize("dtype", [slow(jnp.float32), jnp.float64])
 def test_x64(entry, dtype):
-    updates, _ = run(entry.build(), entry.steps(dtype), make_params(dtype))
+    updates, _ = run(entry.tx, entry.steps(dtype), make_params(dtype))
     assert {x.dtype for x in jax.tree.leaves(updates)} == {np.dtype(dtype)}
     with jax.enable_x64(False):
-        expected, _ = run(entry.build(), entry.steps(), make_params())
+        expected, _ = run(entry.tx, entry.steps(), make_params())
     close(updates, expected, rtol=1e-4, atol=1e-6)
 
 
-@each(but=["unscale", "value", "clip"])
+@each(measures=True, costly=True)
 def test_a_nan_step_is_counted_and_leaves_no_trace(entry):
-    tx, params, steps = entry.build(), make_params(), entry.steps()
+    tx, params, steps = entry.tx, make_params(), entry.steps()
     bad = [optax.tree.full_like(steps[0], value) for value in (NAN, -jnp.inf)]
     clean, _ = run(tx, steps, params)
     noisy, state = run(tx, [bad[0], *steps[:4], bad[1], *steps[4:]], params)
@@ -244,8 +224,8 @@ def test_a_nan_step_is_counted_and_leaves_no_trace(entry):
     assert max(counts.values()) >= 2
 
 
-@each(but=["unscale"])
+@each(stateful=True)
 def test_refuses_the_state_of_another_transformation(entry):
-    tx, params = entry.build(), make_params()
+    tx, params = entry.tx, make_params()
     with pytest.raises(ValueError, match="state"):
         tx.update(entry.grads(), optax.EmptyState(), params)

@@ -1,53 +1,30 @@
-"""The rule interface, and the history rules where they differ from their references."""
+"""The rules with a history, where they differ from their references."""
 
 import functools
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 import pytest
 
 import optaxclip as oc
 from helpers import INF, NAN, close, f32, once, run, same_bits
 
+RULES = [
+    functools.partial(oc.autoclip, window=16),
+    functools.partial(oc.autoclip, window=16, include_current=False),
+    functools.partial(oc.zclip, warmup=5),
+    functools.partial(oc.zclip, warmup=5, max_norm=None),
+    functools.partial(oc.adagc, warmup=5, max_norm=None),
+    functools.partial(oc.clip_by_rolling_std, window=8),
+]
+# Cached, so that the tests of one rule share its compiled programs.
 rules = pytest.mark.parametrize(
-    "make",
-    [
-        functools.partial(oc.autoclip, window=16),
-        functools.partial(oc.autoclip, window=16, include_current=False),
-        functools.partial(oc.zclip, warmup=5),
-        functools.partial(oc.zclip, warmup=5, max_norm=None),
-        functools.partial(oc.adagc, warmup=5, max_norm=None),
-        functools.partial(oc.clip_by_rolling_std, window=8),
-    ],
+    "make", [functools.cache(make) for make in RULES], ids=range(len(RULES))
 )
 
 
 def noisy(count, seed=0):
     return 1 + 0.05 * np.random.default_rng(seed).standard_normal(count, np.float32)
-
-
-def test_what_a_rule_is_shown():
-    seen = []
-    tx = oc.clip_by_rule(lambda m: seen.append(m) or m.extra["budget"], per="*", ord=1)
-    grads, params = {"a10": f32(1, -2), "a9": f32(NAN)}, {"a10": f32(5, 6), "a9": f32(-7)}
-    _, state = once(tx, grads, params, budget=1.5)
-    updates, _ = tx.update(grads, state, params, budget=1.5)
-    close(updates["a10"], [0.5, -1])
-    m = seen[-1]
-    close((m.norm, m.param_norm, m.size, m.step), ([0, 3], [7, 11], [1, 2], [0, 1]))
-
-
-def test_the_engine_keeps_a_bad_group_out_of_the_state():
-    rule = oc.Rule(
-        lambda n: {"calls": jnp.zeros((n, 2))}, lambda m, s: (INF, {"calls": s["calls"] + 1})
-    )
-    _, state = run(oc.clip_by_rule(rule, per="*"), {"a": f32(1, NAN, INF), "b": f32(1, 1, 1)})
-    close(state.rule_state["calls"], [[1, 1], [3, 3]])
-
-
-def test_a_rule_cannot_flip_the_sign():
-    close(once(oc.clip_by_rule(lambda m: -1), f32(3, 4))[0], [0, 0])
 
 
 @rules
@@ -76,6 +53,7 @@ def test_zero_gradients_do_not_pin_the_limit(make, zeros):
     assert (updates[zeros:] > 0.7 * norms).all()
 
 
+@pytest.mark.full_compiler
 @rules
 def test_a_spike_whose_square_overflows_does_not_poison_the_history(make):
     norms = noisy(40)

@@ -1,7 +1,6 @@
 """Against outputs recorded from other implementations. Each file names its source."""
 
 import json
-import pathlib
 
 import jax
 import jax.numpy as jnp
@@ -10,11 +9,11 @@ import optax
 import pytest
 
 import optaxclip as oc
-from helpers import close, f64, once, run
+from helpers import DATA, close, f64, once, run
 
 
 def cases(name):
-    data = json.loads((pathlib.Path(__file__).parent / f"data/golden/{name}.json").read_text())
+    data = json.loads((DATA / f"golden/{name}.json").read_text())
     found = [
         (case.get("inputs", data["inputs"]), case, data["tolerance"]) for case in data["cases"]
     ]

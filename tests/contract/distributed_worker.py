@@ -1,4 +1,4 @@
-"""One of the two processes of test_sharding.py: `distributed_worker.py PORT RANK`."""
+"""One of the two processes of test_processes.py: `distributed_worker.py PORT RANK`."""
 
 import sys
 

@@ -4,6 +4,8 @@ import optax
 
 import optaxclip as oc
 from helpers import NAN, close, f32, once, run
+from optaxclip._inspect import kinds
+from optaxclip._inspect.metrics import from_records
 
 
 def test_fields():
@@ -56,3 +58,25 @@ def test_the_clip_rate_holds_in_a_long_run():
         state=tx.init(0.0)._replace(finite_steps=steps, clipped_steps=steps),
     )
     close(oc.metrics(state)["clip/clip_rate"], 1)
+
+
+def test_keys_read_back_as_the_readings_that_they_came_from():
+    clippers = oc.adaptive_grad_clip(name="g/unit"), oc.zclip(per="norm_*"), oc.autoclip()
+    tx = oc.with_clipping(optax.sgd(1.0), optax.chain(*clippers), accumulate=2)
+    grads = {"norm_10": f32(1), "norm_after": f32(2), "norm_2": f32(3), "limit": f32(4)}
+    _, state = run(tx, [grads] * 2, grads)
+    readings = {reading.name: reading for reading in kinds.read(state)}
+    assert list(readings) == ["skip", "g/unit", "clip", "clip_1"]
+    assert readings["clip"].groups == ["norm_2", "norm_10", "norm_after", "_rest"]
+    close(readings["clip"].fields["norm_before"], [0.03, 0.01, 0.02, 0.04])
+
+    again = from_records([oc.metrics(state) | {"loss/norm_before_x": f32(1, 2)}])
+    assert {x.name: x[:3] for x in again} == {x.name: x[:3] for x in readings.values()}
+    for reading in again:
+        close({key: x[0] for key, x in reading.fields.items()}, readings[reading.name].fields)
+
+
+def test_a_marker_is_a_field_of_its_own_kind_only():
+    for state, kind in kinds.KINDS.items():
+        assert [other for other in kinds.KINDS if kind.marker in other._fields] == [state]
+        assert kind.wraps in (None, *state._fields)

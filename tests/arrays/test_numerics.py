@@ -5,10 +5,11 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
-from jax.test_util import check_grads
 
 import optaxclip as oc
 from helpers import INF, NAN, clip64, close, f32, norm64, once, random_like, same_bits
+
+pytestmark = pytest.mark.full_compiler
 
 
 def f16(*values):
@@ -135,20 +136,6 @@ def test_an_injected_limit_keeps_bfloat16_and_can_be_changed():
     state.hyperparams["max_norm"] = jnp.float32(2.5)
     updates, _ = jax.jit(tx.update)(jnp.array([3, 4], jnp.bfloat16), state, f32(0, 0))
     same_bits(updates, jnp.array([1.5, 2], jnp.bfloat16))
-
-
-@pytest.mark.usefixtures("x64", "standard_promotion")
-@pytest.mark.parametrize("p", [0.5, 1, 2, 3, "inf"])
-def test_derivatives_match_finite_differences(p):
-    tree = random_like({"a": (3,), "s": {"w": (2, 3, 2)}}, dtype=jnp.float64)
-    tree["c"] = jnp.array([1 + 2j, -0.5j])
-
-    def clipped(tree, limit):
-        return oc.clip_grad_norm(tree, limit, p, per="s/*", stacked="s")
-
-    check_grads(jax.jit(clipped), (tree, 0.3), order=2 if p == 2 else 1, eps=1e-6)
-    slope = jax.grad(lambda x: oc.tree_norm(x, p))(jnp.zeros(3))
-    close(slope, [0, 0, 0])
 
 
 def test_the_derivative_of_a_huge_norm_is_its_direction():

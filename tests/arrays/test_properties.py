@@ -1,13 +1,15 @@
 """Random trees, dtypes and magnitudes, against float64 NumPy."""
 
-import jax
 import jax.numpy as jnp
 import numpy as np
+import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 import optaxclip as oc
-from helpers import INF, clip64, close, f64, norm64, once, random_like, same_bits
+from helpers import INF, clip64, close, f64, norm64, random_like, same_bits
+
+pytestmark = pytest.mark.full_compiler
 
 shapes = st.lists(st.integers(1, 4), max_size=3).map(tuple)
 orders = st.sampled_from([1, 2, 2, 2, 3, 20, INF])
@@ -49,34 +51,3 @@ def test_untouched_below_the_limit(tree, p, margin):
 def test_value_clipping_is_a_clamp(leaf, exponent):
     bound = 2.0**exponent
     close(oc.clip_grad_value(leaf, bound), np.clip(f64(leaf), -bound, bound), rtol=0)
-
-
-@given(
-    st.lists(shapes, min_size=1, max_size=2),
-    st.integers(2, 4),
-    st.sampled_from([0, -1]),
-    st.sampled_from([None, "flows/0"]),
-    st.sampled_from(
-        [
-            lambda **k: oc.clip_by_subtree_norm(1.0, "flows/*", **k),
-            lambda **k: oc.clip_by_subtree_norm({"flows/1": 0.1, "*": 2.0}, oc.LEAF, ord=1, **k),
-            lambda **k: oc.clip_by_global_norm(1.0, ord="inf", **k),
-            lambda **k: oc.clip_by_block_rms(0.5, **k),
-            lambda **k: oc.adaptive_grad_clip({"flows/1": 0.1, "*": 1.0}, **k),
-            lambda **k: oc.clip_by_value({"flows/1": 0.1, "*": 1.0}, **k),
-        ]
-    ),
-    seeds,
-)
-def test_stacked_equals_listed(layer, count, axis, exclude, make, seed):
-    def stack(tree):
-        return tree | {"flows": jax.tree.map(lambda *xs: jnp.stack(xs, axis), *tree["flows"])}
-
-    listed = {"flows": [layer] * count, "prior": (2,)}
-    grads, params = random_like(listed, seed), random_like(listed, seed + 1)
-    expected, expected_state = once(make(exclude=exclude), grads, params)
-    updates, state = once(
-        make(exclude=exclude, stacked={"flows": axis}), stack(grads), stack(params)
-    )
-    close(updates, stack(expected))
-    close(oc.metrics(state), oc.metrics(expected_state))

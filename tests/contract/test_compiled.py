@@ -2,31 +2,13 @@
 
 import jax
 import jax.numpy as jnp
-import optax
 import pytest
 
 import optaxclip as oc
-import run as benchmark
 import trees
+from helpers import lowered
 
-pytestmark = pytest.mark.usefixtures("standard_promotion")
-
-
-def lowered(clipper, shapes, dtype=jnp.float32):
-    def abstract(dtype):
-        return jax.eval_shape(
-            lambda: jax.tree.map(
-                lambda s: jnp.zeros(s, dtype), shapes, is_leaf=lambda x: isinstance(x, tuple)
-            )
-        )
-
-    def step(params, state, grads):
-        updates, state = tx.update(grads, state, params)
-        return optax.apply_updates(params, updates), state
-
-    tx, params = optax.chain(clipper, optax.adamw(1e-3)), abstract(jnp.float32)
-    jitted = jax.jit(step, donate_argnums=(0, 1))
-    return jitted.lower(params, jax.eval_shape(tx.init, params), abstract(dtype))
+pytestmark = [pytest.mark.full_compiler, pytest.mark.usefixtures("standard_promotion")]
 
 
 @pytest.mark.skipif(jax.default_backend() != "cpu", reason="describes XLA's CPU backend")
@@ -46,8 +28,3 @@ def test_the_program_does_not_grow_with_a_stack(make):
         return lowered(make(1.0, stacked="flows"), trees.stacked_flows(count)).as_text().count("\n")
 
     assert operations(1000) <= operations(10)
-
-
-def test_the_benchmark_runs(capsys):
-    benchmark.main(["--only", "10 stacked", "--rounds", "2", "--compiles", "1"])
-    assert "| 10 stacked flows | subtree |" in capsys.readouterr().out

@@ -1,23 +1,18 @@
 """Every transformation on eight CPU devices gives the one-device answer."""
 
 import functools
-import pathlib
-import re
-import socket
-import subprocess
-import sys
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
 from jax import P
-from jax.sharding import AxisType, NamedSharding
+from jax.sharding import AxisType
 
 import optaxclip as oc
 from catalog import CATALOG, each, make_params
-from helpers import INF, NAN, close, f32, norm64, once, run, same_bits
+from helpers import NAN, close, norm64, once, run, same_bits, slow
+from meshes import collectives, make_mesh, on_shards, place
 
 SPECS = {
     "1d": {
@@ -35,15 +30,6 @@ SPECS = {
 }
 
 
-def make_mesh(kind, axis_type=AxisType.Auto):
-    shape, names = {"1d": ((8,), ("x",)), "2d": ((4, 2), ("x", "y"))}[kind]
-    return jax.make_mesh(shape, names, (axis_type,) * len(shape), devices=jax.devices("cpu"))
-
-
-def place(tree, mesh, specs):
-    return jax.device_put(tree, jax.tree.map(lambda spec: NamedSharding(mesh, spec), specs))
-
-
 def grad_specs(entry, kind):
     return jax.tree.map(lambda spec: P(None, *spec) if entry.per_example else spec, SPECS[kind])
 
@@ -53,7 +39,7 @@ def _reference(entry):
     steps = entry.steps()
     steps[3]["flows_0"]["kernel"] = steps[3]["flows_0"]["kernel"].at[..., -1, -1].set(NAN)
     steps[6] = optax.tree.scale(1e25, steps[6])
-    updates, state = run(entry.build(), steps, make_params())
+    updates, state = run(entry.tx, steps, make_params())
     return steps, jax.device_get(updates), jax.device_get(oc.metrics(state))
 
 
@@ -69,18 +55,11 @@ def assert_matches_one_device(entry, update, state):
     return updates
 
 
-def collectives(function, *args):
-    """In the whole program, and the all-reduces outside its conditionals."""
-    text = jax.jit(function).lower(*args).compile().as_text()
-    moves = re.findall(r" (all-gather|all-to-all|collective-permute)(?:-start)?\(", text)
-    return moves, len(re.findall(r" all-reduce(?:-start)?\(", text[text.index("\nENTRY ") :]))
-
-
-@each()
+@each(costly=True)
 @pytest.mark.parametrize("axis_type", [AxisType.Auto, AxisType.Explicit], ids=str)
-@pytest.mark.parametrize("kind", ["1d", "2d"])
+@pytest.mark.parametrize("kind", [slow("1d"), "2d"])
 def test_jit(entry, kind, axis_type):
-    mesh, tx = make_mesh(kind, axis_type), entry.build()
+    mesh, tx = make_mesh(kind, axis_type), entry.tx
     params = place(make_params(), mesh, SPECS[kind])
     shard = functools.partial(place, mesh=mesh, specs=grad_specs(entry, kind))
     _reference(entry)  # Cached now, so that it is computed outside the mesh.
@@ -92,22 +71,25 @@ def test_jit(entry, kind, axis_type):
         assert leaf.sharding.is_equivalent_to(like.sharding, like.ndim)
 
 
-@each("global", "subtree", "agc", "accumulating")
+@pytest.mark.slow
+@each(measures=True)
 def test_explicit_axes_need_no_context_mesh(entry):
-    mesh, tx = make_mesh("2d", AxisType.Explicit), entry.build()
+    mesh, tx = make_mesh("2d", AxisType.Explicit), entry.tx
     params = place(make_params(), mesh, SPECS["2d"])
     update = jax.jit(tx.update)
     assert_matches_one_device(
-        entry, lambda g, s: update(place(g, mesh, SPECS["2d"]), s, params), tx.init(params)
+        entry,
+        lambda g, s: update(place(g, mesh, grad_specs(entry, "2d")), s, params),
+        tx.init(params),
     )
 
 
 @pytest.mark.usefixtures("standard_promotion")
-@each(but=["value", "clip", "agc", "unscale", "per_example", "with_clipping", "accumulating"])
+@each(measures=True, one_all_reduce=True, costly=True)
 @pytest.mark.parametrize("kind", ["1d", "2d"])
 def test_no_more_all_reduces_than_optax(entry, kind):
     params = place(make_params(), make_mesh(kind), SPECS[kind])
-    tx, peer = entry.build(), optax.clip_by_global_norm(1.0)
+    tx, peer = entry.tx, optax.clip_by_global_norm(1.0)
     _, most = collectives(peer.update, params, peer.init(params))
     assert (
         1
@@ -118,13 +100,8 @@ def test_no_more_all_reduces_than_optax(entry, kind):
     )
 
 
-def test_all_reduces_do_not_grow_with_the_groups():
-    tree = [place(jnp.ones((8, 2)), make_mesh("1d"), P("x")) for _ in range(100)]
-    assert collectives(functools.partial(once, oc.clip_by_leaf_norm(1.0)), tree) == ([], 1)
-
-
-@each()
-@pytest.mark.parametrize(("kind", "check_vma"), [("1d", True), ("2d", True), ("2d", False)])
+@each(costly=True)
+@pytest.mark.parametrize(("kind", "check_vma"), [slow("1d", True), ("2d", True), slow("2d", False)])
 def test_shard_map(entry, kind, check_vma):
     specs, params = SPECS[kind], make_params()
     tx = entry.build(specs=grad_specs(entry, kind))
@@ -144,7 +121,7 @@ def test_shard_map(entry, kind, check_vma):
     assert_matches_one_device(entry, lambda grads, state: update(grads, state, params), state)
 
 
-@each()
+@each(costly=True)
 def test_pmap(entry):
     def split(tree, specs):
         def pieces(x, spec):
@@ -166,77 +143,25 @@ def test_pmap(entry):
     assert_matches_one_device(entry, update, pmap(tx.init)(params))
 
 
-def on_shards(function, in_specs, out_specs, **options):
-    mesh = make_mesh("2d")
-    return jax.jit(
-        jax.shard_map(function, mesh=mesh, in_specs=in_specs, out_specs=out_specs, **options)
-    )
-
-
-@pytest.mark.parametrize(("p", "expected"), [(2, 13), (1, 19), (INF, 12), (3, 1819 ** (1 / 3))])
-def test_each_element_counts_once(p, expected):
-    specs, tree = {"a": P("y"), "b": P()}, {"a": f32(3, 4), "b": f32(12)}
-    norm = on_shards(lambda tree: oc.tree_norm(tree, p, specs=specs), (specs,), P())
-    close(norm(tree), expected)
-    close(jax.grad(norm)(tree), jax.grad(lambda tree: oc.tree_norm(tree, p))(tree))
-
-
-def test_an_empty_spec_uses_what_is_on_the_device():
-    local = on_shards(lambda x: once(oc.adagc(specs=P()), x)[0], P("y"), P("y"))
-    close(local(f32(3, 4, 0.3, 0.4)), [0.6, 0.8, 0.3, 0.4])
-
-
 def test_examples_split_over_devices():
     entry = CATALOG["per_example"]
     sharded = entry.build(specs=P("x"))
     step = on_shards(lambda g: once(sharded, g, make_params()), P("x"), P())
-    close(step(entry.grads()), once(entry.build(), entry.grads(), make_params()), atol=1e-7)
+    close(step(entry.grads()), once(entry.tx, entry.grads(), make_params()), atol=1e-7)
 
 
-def test_one_replica_with_a_nan_loss_stops_all():
-    tx = oc.skip_bad_steps(optax.sgd(1.0))
-    step = on_shards(lambda g, loss: once(tx, g, value=loss[0])[0], (P(), P("x")), P())
-    close(step(f32(1), f32(1, 2, 3, 4)), [-1])
-    close(step(f32(1), f32(1, NAN, 3, 4)), [0])
-
-
-@pytest.mark.usefixtures("standard_promotion")
-def test_a_guarded_adam_runs_inside_shard_map():
-    tx = oc.with_clipping(
-        optax.adam(0.1), oc.clip_by_global_norm(1.0, specs=P("x")), accumulate=2, specs=P("x")
-    )
-    plain = oc.with_clipping(optax.adam(0.1), oc.clip_by_global_norm(1.0), accumulate=2)
-    steps = jnp.arange(16.0).reshape(4, 4).at[1, 2].set(NAN)
-    close(
-        on_shards(lambda g: run(tx, g)[0], P(None, "x"), P(None, "x"))(steps), run(plain, steps)[0]
-    )
-
-
-@each(but=["value", "clip", "unscale"])
+@each(measures=True)
 def test_varying_gradients_need_specs(entry):
     specs = tuple(tree | {"stack": P()} for tree in (grad_specs(entry, "1d"), SPECS["1d"]))
-    step = on_shards(functools.partial(once, entry.build()), specs, P())
+    step = on_shards(functools.partial(once, entry.tx), specs, P())
     with pytest.raises(ValueError, match="Pass `specs`"):
         step(entry.grads(), make_params())
-
-
-def test_bad_specs():
-    with pytest.raises(ValueError, match="mesh axis 'z'"):
-        on_shards(lambda x: oc.tree_norm(x, specs=P("z")), P("x"), P())(jnp.ones(4))
-    with pytest.raises(ValueError, match="under plain jit, leave `specs` out"):
-        oc.tree_norm(jnp.ones(4), specs=P("x"))
-    with pytest.raises(ValueError, match="`specs` splits axis 1"):
-        oc.tree_norm(jnp.ones(4), specs=P(None, "x"))
-    with pytest.raises(ValueError, match="`specs` has no entry for b"):
-        oc.tree_norm({"a": 1.0, "b": 1.0}, specs={"a": P()})
-    with pytest.raises(TypeError, match="`specs` must be a PartitionSpec"):
-        oc.clip_by_global_norm(1.0, specs="x")
 
 
 @pytest.mark.usefixtures("standard_promotion")
 def test_a_state_saved_on_one_mesh_restores_on_another(through_orbax):
     entry = CATALOG["zclip"]
-    tx, steps = optax.chain(entry.build(), optax.adam(0.1)), entry.steps()
+    tx, steps = optax.chain(entry.tx, optax.adam(0.1)), entry.steps()
 
     def advance(state, steps, kind):
         for grads in steps:
@@ -253,26 +178,3 @@ def test_a_state_saved_on_one_mesh_restores_on_another(through_orbax):
         lambda x: x.sharding, target
     )
     assert norm64(upgraded[1][0].mu) == norm64(saved[1][0].mu)
-
-
-def test_two_processes():
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        port = probe.getsockname()[1]
-    command = [
-        sys.executable,
-        str(pathlib.Path(__file__).with_name("distributed_worker.py")),
-        str(port),
-    ]
-    options = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
-    with (
-        subprocess.Popen([*command, "0"], **options) as first,
-        subprocess.Popen([*command, "1"], **options) as second,
-    ):
-        try:
-            outputs = [worker.communicate(timeout=600)[0] for worker in (first, second)]
-        finally:
-            first.kill()
-            second.kill()
-    for output in outputs:
-        assert f"{len(CATALOG)} transformations agree" in output, output

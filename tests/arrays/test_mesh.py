@@ -1,0 +1,43 @@
+"""Norms over devices, and `specs`."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+import pytest
+from jax import P
+
+import optaxclip as oc
+from helpers import INF, close, f32, once
+from meshes import collectives, make_mesh, on_shards, place
+
+
+def test_all_reduces_do_not_grow_with_the_groups():
+    tree = [place(jnp.ones((8, 2)), make_mesh("1d"), P("x")) for _ in range(100)]
+    assert collectives(functools.partial(once, oc.clip_by_leaf_norm(1.0)), tree) == ([], 1)
+
+
+@pytest.mark.parametrize(("p", "expected"), [(2, 13), (1, 19), (INF, 12), (3, 1819 ** (1 / 3))])
+def test_each_element_counts_once(p, expected):
+    specs, tree = {"a": P("y"), "b": P()}, {"a": f32(3, 4), "b": f32(12)}
+    norm = on_shards(lambda tree: oc.tree_norm(tree, p, specs=specs), (specs,), P())
+    close(norm(tree), expected)
+    close(jax.grad(norm)(tree), jax.grad(lambda tree: oc.tree_norm(tree, p))(tree))
+
+
+def test_an_empty_spec_uses_what_is_on_the_device():
+    local = on_shards(lambda x: once(oc.adagc(specs=P()), x)[0], P("y"), P("y"))
+    close(local(f32(3, 4, 0.3, 0.4)), [0.6, 0.8, 0.3, 0.4])
+
+
+def test_bad_specs():
+    with pytest.raises(ValueError, match="mesh axis 'z'"):
+        on_shards(lambda x: oc.tree_norm(x, specs=P("z")), P("x"), P())(jnp.ones(4))
+    with pytest.raises(ValueError, match="under plain jit, leave `specs` out"):
+        oc.tree_norm(jnp.ones(4), specs=P("x"))
+    with pytest.raises(ValueError, match="`specs` splits axis 1"):
+        oc.tree_norm(jnp.ones(4), specs=P(None, "x"))
+    with pytest.raises(ValueError, match="`specs` has no entry for b"):
+        oc.tree_norm({"a": 1.0, "b": 1.0}, specs={"a": P()})
+    with pytest.raises(TypeError, match="`specs` must be a PartitionSpec"):
+        oc.clip_by_global_norm(1.0, specs="x")

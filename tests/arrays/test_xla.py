@@ -1,0 +1,149 @@
+"""Each trick of `_arrays/xla.py`: what it does for the compiled program, and that it is needed."""
+
+import inspect
+import pathlib
+import re
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax import P, lax
+
+import optaxclip as oc
+from helpers import NAN, close, f32, lowered, norm64
+from meshes import collectives, make_mesh, on_shards, place
+from optaxclip._arrays import xla
+
+pytestmark = [
+    pytest.mark.full_compiler,
+    pytest.mark.usefixtures("standard_promotion"),
+    pytest.mark.skipif(jax.default_backend() != "cpu", reason="describes XLA's CPU backend"),
+]
+
+
+def no_copy_is_stored(dtype):
+    shapes = dict.fromkeys("abcd", (512, 512))
+    compiled = lowered(oc.clip_by_global_norm(1.0), shapes, dtype).compile()
+    assert compiled.memory_analysis().temp_size_in_bytes < 1e5  # A leaf takes 5e5 or more.
+
+
+def no_float32_copy_is_stored():
+    no_copy_is_stored(jnp.float32)
+
+
+def no_bfloat16_copy_is_stored():
+    no_copy_is_stored(jnp.bfloat16)
+
+
+def many_leaves_lose_no_precision():
+    tree = [f32(0.1)] * 300
+    close(oc.tree_norm(tree), norm64(tree), rtol=1.5e-7)
+
+
+def single_elements_keep_their_range():
+    norm = on_shards(lambda x: oc.tree_norm(x, specs=P("y")), P("y"), P())
+    close([norm(f32(3e-30, 4e-30)), norm(f32(3e30, 4e30))], [5e-30, 5e30])
+
+
+def groups_share_their_kernels():
+    def distinct_kernels(count):
+        shapes = {f"flows_{i}": (8, 16) for i in range(count)}
+        text = lowered(oc.clip_by_subtree_norm(1.0, "*"), shapes).compile().as_text()
+        unnamed = re.sub(r"%[\w.-]+|param_[\d.]+|, metadata=\{[^}]*\}", "", text)
+        return len(
+            {
+                kernel
+                for kernel in unnamed.split("\n}\n")
+                if kernel.count("f32[8,16]") > 2 and "fusion(" not in kernel
+            }
+        )
+
+    assert 0 < distinct_kernels(6) <= distinct_kernels(3)
+
+
+def the_second_pass_stays_in_its_branch_under_vmap():
+    compiled = jax.jit(jax.vmap(oc.tree_norm)).lower(np.ones((3, 4), np.float32)).compile()
+    assert compiled.as_text().count(" conditional(") == 1
+
+
+def only_a_cpu_branches():
+    def branches(function, platform):
+        traced = jax.jit(function).trace(f32(3, 4))
+        return traced.lower(lowering_platforms=(platform,)).as_text().count("stablehlo.case")
+
+    def choice(x):  # The choice of platform may itself be lowered as branches, on constants.
+        return lax.platform_dependent(x, cpu=jnp.sin, default=jnp.cos)
+
+    own = [branches(oc.tree_norm, x) - branches(choice, x) for x in ("cpu", "cuda", "tpu")]
+    assert own == [1, 0, 0]
+
+
+def a_maximum_keeps_a_nan():
+    x = np.ones(9000, np.float32)
+    x[5000] = NAN
+    norm = jax.jit(lambda x: oc.tree_norm(x, "inf"))
+    assert np.isnan([norm(x), norm(place(x, make_mesh("1d"), P("x")))]).all()
+
+
+def sharded_layers_are_not_gathered():
+    tree = place({"stack": np.ones((8, 4), np.float32)}, make_mesh("1d"), P("x"))
+    moves, _ = collectives(lambda x: oc.tree_norm(x, per="stack/*", stacked="stack"), tree)
+    assert moves == []
+
+
+def only_factors_unshared(leaf, factor, unshared=xla.unshared):
+    return (leaf, factor) if factor is None else unshared(leaf, factor)
+
+
+# A trick, the plain expression that it stands for, and what holds only with the trick.
+TRICKS = [
+    ("narrow", lambda x, dtype: x.astype(dtype), no_bfloat16_copy_is_stored),
+    ("unshared", lambda leaf, factor: (leaf, factor), no_float32_copy_is_stored),
+    ("unshared", only_factors_unshared, no_bfloat16_copy_is_stored),
+    ("concatenate_to_sum", jnp.concatenate, many_leaves_lose_no_precision),
+    ("unfolded", lambda constants: constants, single_elements_keep_their_range),
+    ("pick_each", lambda pick, indices: list(map(pick, indices)), groups_share_their_kernels),
+    (
+        "anywhere",
+        lambda flags: jnp.concatenate(flags).any(),
+        the_second_pass_stays_in_its_branch_under_vmap,
+    ),
+    ("branch_on_cpu", lambda with_branch, _: with_branch(), only_a_cpu_branches),
+    ("branch_on_cpu", lambda _, without_branch: without_branch(), only_a_cpu_branches),
+    ("largest_magnitude", lambda x, maximum: maximum(jnp.abs(x)), a_maximum_keeps_a_nan),
+    (
+        "pad_with_zeros",
+        lambda x, start, n: lax.dynamic_update_slice(jnp.zeros(n, x.dtype), x, [start]),
+        sharded_layers_are_not_gathered,
+    ),
+]
+
+
+@pytest.mark.parametrize("check", list(dict.fromkeys(check for *_, check in TRICKS)))
+def test_with_the_tricks(check):
+    check()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("trick", "plain", "check"), TRICKS)
+def test_without_a_trick(trick, plain, check, monkeypatch, request):
+    """When this fails on every JAX that is supported, remove the trick."""
+    if trick == "unfolded" and jax.__version_info__ >= (0, 11):
+        pytest.skip("only JAX 0.10 is known to need it")
+    monkeypatch.setattr(xla, trick, plain)
+    jax.clear_caches()
+    request.addfinalizer(jax.clear_caches)
+    with pytest.raises(AssertionError):
+        check()
+
+
+def test_every_trick_is_listed():
+    own = {name for name, x in vars(xla).items() if callable(x) and inspect.getmodule(x) is xla}
+    assert {name for name in own if name.islower() and name[0] != "_"} == {x for x, *_ in TRICKS}
+
+
+def test_no_other_file_steers_xla():
+    steering = re.compile("optimization_barrier|platform_dependent|custom_vmap|bitcast_convert")
+    files = pathlib.Path(oc.__file__).parent.rglob("*.py")
+    assert [file.name for file in files if steering.search(file.read_text())] == ["xla.py"]
