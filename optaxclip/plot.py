@@ -29,12 +29,9 @@ class _Panel(NamedTuple):
 
     def series(self, field: str) -> np.ndarray:
         """Groups by steps; inf where the reading has no such field."""
-        fields = self.reading.fields
-        return (
-            fields[field].T
-            if field in fields
-            else np.full_like(self.series(self.norm_field), np.inf)
-        )
+        if field in self.reading.fields:
+            return self.reading.fields[field].T
+        return np.full_like(self.series(self.norm_field), np.inf)
 
 
 def history(records: Iterable[Mapping[str, Any]]) -> Figure:
@@ -66,13 +63,9 @@ def history(records: Iterable[Mapping[str, Any]]) -> Figure:
 
     readings = from_records(records)
     # A lone key such as "train/skipped_steps" is the caller's own, not a guard's.
-    guards = [
-        x
-        for x in readings
-        if x.role == "guard" and x.groups == [WHOLE] and {"norm", "skipped"} <= x.fields.keys()
-    ]
+    guards = [x for x in readings if x.groups == [WHOLE] and "skipped" in x.fields]
     panels = [panel for x in readings if x.role == "clipper" for panel in _panels(x)]
-    panels = panels or [_Panel(guard.name, guard, "norm") for guard in guards]
+    panels = panels or [_Panel(x.name, x, "norm") for x in guards if "norm" in x.fields]
     if not panels:
         raise ValueError(
             "`records` holds no norms. Append oc.metrics(opt_state) to a list after each step; "

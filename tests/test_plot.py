@@ -81,6 +81,13 @@ def test_keys_that_only_resemble_metrics_are_ignored():
     assert axes.get_title("left") == "clip" and "skipped" not in marks(axes)
 
 
+def test_records_may_keep_only_some_fields():
+    tx = oc.with_clipping(optax.identity(), oc.clip_by_global_norm(2.0))
+    kept = ("clip/norm_before", "skip/skipped", "skip/skipped_steps")
+    steps = [{key: record[key] for key in kept} for record in records(tx, list(f32(5, NAN, 1)))]
+    assert list(marks(draw(steps).axes[0])) == ["norm", "skipped"]
+
+
 def test_mistakes(monkeypatch):
     with pytest.raises(ValueError, match="`records` holds no norms"):
         plot.history([{"loss": 1.0}])
