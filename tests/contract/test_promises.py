@@ -88,9 +88,7 @@ class TestVariants(chex.TestCase):
         for entry in CATALOG.values():
             tx, params = entry.tx, make_params()
             updates, _ = self.variant(tx.update)(entry.grads(), tx.init(params), params)
-            close(
-                updates, jax.tree.map(lambda x: x[0], run(tx, entry.steps(), params)[0]), atol=1e-7
-            )
+            close(updates, jax.tree.map(lambda x: x[0], run(tx, entry.steps(), params)[0]))
 
 
 @each(costly=True)
