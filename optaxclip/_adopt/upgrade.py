@@ -149,9 +149,7 @@ def _pair(
     for source, target in zip(old, new, strict=True):
         types = {type(n.value).__name__ for n in (source, target) if hasattr(n.value, "_fields")}
         fields = source.fields.keys() | target.fields.keys()
-        if (
-            _ACCUMULATOR.marker in fields
-        ):  # Ours and Optax's each have a field that the other lacks.
+        if _ACCUMULATOR.marker in fields:  # Ours and Optax's each have a field the other lacks.
             fields = source.fields.keys() & target.fields.keys()
         elif len(types) > 1 or bool(source.fields) != bool(target.fields):
             names = [type(node.value).__name__ for node in (source, target)]
