@@ -71,8 +71,7 @@ def _twice_the_last(m, last):
 
 
 def _guarded(accumulate, specs=None):
-    clipper = oc.clip_by_global_norm(1.0, specs=specs)
-    return oc.with_clipping(optax.identity(), clipper, accumulate=accumulate, specs=specs)
+    return oc.with_clipping(optax.identity(), 1.0, accumulate=accumulate, specs=specs)
 
 
 def _configured(max_norm, specs=None):
@@ -85,7 +84,7 @@ def _skipping(sigma, window, specs=None):
 
 LAYERS = {"per": ["flows_*", "stack/*"], "stacked": "stack"}
 ELEMENTWISE = {"measures": False, "reports_norms": False}
-STEP = {"via": _guarded, "static": ("accumulate",), "widens": True, "one_all_reduce": False}
+STEP = {"via": _guarded, "static": ("accumulate",), "widens": True}
 CATALOG = {
     "global": Entry("clip_by_global_norm", {"max_norm": 1.0}, typical=True),
     "global-inf": Entry("clip_by_global_norm", {"max_norm": 1.0, "ord": "inf"}),
@@ -131,7 +130,12 @@ CATALOG = {
     ),
     "with_clipping": Entry("with_clipping", {"accumulate": 1}, **STEP),
     "accumulating": Entry(
-        "with_clipping", {"accumulate": 2}, **STEP, accumulates=True, typical=True
+        "with_clipping",
+        {"accumulate": 2},
+        **STEP,
+        accumulates=True,
+        one_all_reduce=False,
+        typical=True,
     ),
     "from_config": Entry("from_config", {"max_norm": 1.0}, _configured),
 }

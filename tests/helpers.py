@@ -79,7 +79,10 @@ def same_bits(actual, expected):
 
 def lowered(clipper, shapes, dtype=jnp.float32):
     """The donated step of `clipper` and AdamW, on gradients of `dtype`."""
+    return lowered_step(optax.chain(clipper, optax.adamw(1e-3)), shapes, dtype)
 
+
+def lowered_step(tx, shapes, dtype=jnp.float32, **extra):
     def abstract(dtype):
         return jax.eval_shape(
             lambda: jax.tree.map(
@@ -87,13 +90,13 @@ def lowered(clipper, shapes, dtype=jnp.float32):
             )
         )
 
-    def step(params, state, grads):
-        updates, state = tx.update(grads, state, params)
+    def step(params, state, grads, extra):
+        updates, state = tx.update(grads, state, params, **extra)
         return optax.apply_updates(params, updates), state
 
-    tx, params = optax.chain(clipper, optax.adamw(1e-3)), abstract(jnp.float32)
+    params = abstract(jnp.float32)
     jitted = jax.jit(step, donate_argnums=(0, 1))
-    return jitted.lower(params, jax.eval_shape(tx.init, params), abstract(dtype))
+    return jitted.lower(params, jax.eval_shape(tx.init, params), abstract(dtype), extra)
 
 
 def slow(*values):

@@ -24,12 +24,12 @@ from optaxclip._methods import (
     zclip,
 )
 from optaxclip._plan import grouping, selection
-from optaxclip._step import accumulate, assemble, guard, loss_scale
+from optaxclip._step import accumulate, assemble, guard, judge, loss_scale
 
 _STATES: dict[str, type] = {
     "_state": clip_state.ClipState,
     "_by_value": value.ClipByValueState,
-    "_skip": guard.SkipState,
+    "_skip": judge.SkipState,
     "_accumulate": accumulate.AccumulateState,
     "_window": windows.Window,
     "_rules.adagc": adagc.AdaGCState,

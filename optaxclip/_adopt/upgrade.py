@@ -71,13 +71,10 @@ def upgrade_state(old_state: Any, new_state: Any) -> Any:
     pairs = list(_pair(old, new, "new_state"))
     for (place, identity), olds in old_lifted.items():
         news = new_lifted.get((place, identity), [])
-        if len(olds) == len(news):
+        if identity is _ACCUMULATOR:
+            pairs += _pair_windows(olds, news)
+        elif len(olds) == len(news):
             pairs += _pair(olds, news, "new_state")
-        elif identity is _ACCUMULATOR and any(np.any(node.read("mini_step")) for node in olds):
-            raise ValueError(
-                "`old_state` holds a partly accumulated gradient, and `new_state` has no place "
-                "for it. Upgrade a state that was saved right after an optimizer step."
-            )
 
     leaves, structure = jax.tree.flatten(new_state)
     for source, target in pairs:
@@ -160,6 +157,28 @@ def _pair(
         for key in sorted(fields):
             below = source.fields.get(key, []), target.fields.get(key, [])
             yield from _pair(*below, f"{target.where}/{key}", in_optimizer and not _wraps(key))
+
+
+def _pair_windows(olds: list[_Node], news: list[_Node]) -> Iterator[tuple[_Node, _Node]]:
+    """An open window moves whole or not at all. Of a closed one, only the count matters."""
+    placed = len(olds) == len(news)
+    for old, new in zip(olds, news if placed else [None] * len(olds), strict=True):
+        is_open = np.any(old.read("mini_step"))
+        # optax.MultiSteps, which has no `acc_loss`, wants zeros in a closed window.
+        if new and _contents(old) == _contents(new) and (is_open or "acc_loss" in new.fields):
+            yield from _pair([old], [new], "new_state")
+        elif is_open:
+            raise ValueError(
+                "`old_state` holds a partly accumulated gradient, and `new_state` has no place "
+                "for it, or has another `weight_by` or `exclude`. Upgrade a state that was saved "
+                "right after an optimizer step or a `flush`."
+            )
+        elif new:
+            yield from _pair(old.fields["gradient_step"], new.fields["gradient_step"], "new_state")
+
+
+def _contents(window: _Node) -> Any:
+    return "acc_weight" in window.fields, list(map(_outline, window.fields.get("acc_grads", [])))
 
 
 def _convert(source: _Node, target: _Node) -> Any:

@@ -56,6 +56,12 @@ def varying(leaf: Any) -> frozenset[str]:
     return jax.typeof(leaf).manual_axis_type.varying if isinstance(leaf, jax.Array) else frozenset()
 
 
+def varying_like(x: Any, like: jax.ShapeDtypeStruct) -> Any:
+    """Inside `shard_map`, both sides of a branch must vary over the same mesh axes."""
+    missing = jax.typeof(like).manual_axis_type.varying - varying(x)
+    return lax.pcast(x, tuple(missing), to="varying") if missing else x
+
+
 def require_invariant(path: Path, leaf: Any) -> None:
     """Without `specs`, a leaf that differs between devices has no one norm."""
     if axes := varying(leaf):

@@ -40,6 +40,11 @@ class Norm(NamedTuple):
         return jnp.isfinite(self.mantissa)
 
     @property
+    def saturated(self) -> jax.Array:
+        """The value, which is finite if and only if every element was."""
+        return jnp.where(self.finite, self.bounded, self.value)
+
+    @property
     @jax.jit
     def bounded(self) -> jax.Array:
         """A value that is safe to compute with: zero for non-finite input, and never inf."""
@@ -52,6 +57,20 @@ def measure(leaves: Sequence[jax.Array], routing: Routing, p: float) -> list[Nor
     if not leaves:
         return [Norm.of(jnp.zeros(1, jnp.float32))]
     return _compiled(list(leaves), routing, p)
+
+
+@functools.partial(jax.jit, static_argnums=1)
+def measure_coarsely(leaves: list[jax.Array], routing: Routing) -> Norm:
+    """The L2 norm of one group, in one round between devices. Below 1e-19, it may come out as 0."""
+    if not leaves:
+        return Norm.of(jnp.zeros(1, jnp.float32))
+    dtype = widest_real(leaves)
+    down = xla.unfolded(1 / _shift(dtype))
+    ((plain,), (high,)) = (
+        _totals(leaves, routing, 2, [f] * len(leaves), True) for f in (None, down)
+    )
+    fits = jnp.isfinite(plain)
+    return Norm(jnp.sqrt(jnp.where(fits, plain, high)), jnp.where(fits, 1, _shift(dtype)))
 
 
 def vector_norm(x: jax.Array, p: float) -> jax.Array:
@@ -126,6 +145,18 @@ def _add(routing: Routing, parts: Sequence[jax.Array]) -> list[jax.Array]:
     return routing.collect(parts, lambda rows: rows.sum(1))
 
 
+def _totals(
+    leaves: list[jax.Array], routing: Routing, p: float, factors: Sequence[Any], own_kernel: bool
+) -> list[jax.Array]:
+    dtype, scaled = widest_real(leaves), zip(leaves, factors, routing.reductions, strict=True)
+    return _add(routing, [_sum_powers(x, f, over, p, dtype, own_kernel) for x, f, over in scaled])
+
+
+def _shift(dtype: jnp.dtype) -> Any:
+    """Up to p = 2, one shift up or down covers the whole range."""
+    return dtype.type(2.0 ** (3 * jnp.finfo(dtype).maxexp // 4))
+
+
 @functools.partial(jax.custom_jvp, nondiff_argnums=(1, 2))
 def _measure(leaves: list[jax.Array], routing: Routing, p: float) -> list[Norm]:
     dtype = widest_real(leaves)
@@ -135,13 +166,7 @@ def _measure(leaves: list[jax.Array], routing: Routing, p: float) -> list[Norm]:
         tops = routing.collect(peaks, lambda rows: _peak(rows, _ROWS)[:, 0])
         return [Norm.of(top) for top in tops]
 
-    # Up to p = 2, one shift up or down covers the whole range.
-    shift = dtype.type(2.0 ** (3 * jnp.finfo(dtype).maxexp // 4))
-
-    def totals(factors: Sequence[Any], own_kernel: bool) -> list[jax.Array]:
-        scaled = zip(pairs, factors, strict=True)
-        parts = [_sum_powers(x, f, over, p, dtype, own_kernel) for (x, over), f in scaled]
-        return _add(routing, parts)
+    shift, totals = _shift(dtype), functools.partial(_totals, leaves, routing, p)
 
     def factors_for(plain: list[jax.Array]) -> list[jax.Array]:
         return [_by_range(total, p, shift, dtype.type(1), 1 / shift) for total in plain]

@@ -11,6 +11,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from optaxclip._arrays import mesh
+
 T = TypeVar("T")
 
 
@@ -44,6 +46,24 @@ def unshared(leaf: jax.Array, factor: jax.Array | None) -> tuple[jax.Array, jax.
     if factor is None and leaf.dtype.itemsize >= 4:
         return leaf, factor
     return lax.optimization_barrier((leaf, factor))
+
+
+def apart(leaves: T) -> T:
+    """`leaves`, for a norm that must not share its squares.
+
+    Where nothing rescales a gradient, Adam takes the same squares, and the CPU backend stores them.
+    """
+    return lax.optimization_barrier(leaves)
+
+
+def only_when(needed: jax.Array, compute: Callable[[], T]) -> T:
+    """`compute()`, whose small result is replaced by ones on a CPU if it is not `needed`."""
+    traced = jax.jit(compute)
+
+    def skip() -> T:
+        return jax.tree.map(lambda x: mesh.varying_like(jnp.ones_like(x), x), traced.eval_shape())
+
+    return branch_on_cpu(lambda: lax.cond(anywhere([needed]), traced, skip), traced)
 
 
 def concatenate_to_sum(vectors: list[jax.Array]) -> jax.Array:

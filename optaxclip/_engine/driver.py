@@ -1,6 +1,7 @@
 """The one driver of every norm clipper: plan, check, measure, limit, judge, rescale, record."""
 
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -12,8 +13,16 @@ from optaxclip._engine import clip_state
 from optaxclip._engine.clip_state import ClipState
 from optaxclip._engine.options import Options
 from optaxclip._engine.rule import Measurement, Rule, first_state
+from optaxclip._engine.source import Source
 from optaxclip._engine.view import EACH_GROUP, Scope
 from optaxclip._plan.limits import Limit, LimitLike
+
+
+class Clipper(optax.GradientTransformationExtraArgs):  # type: ignore[misc]
+    """With what lets a step read the gradients only once. Both are None for per-example norms."""
+
+    options: Options | None = None
+    update_from: Callable[..., tuple[Any, ClipState]] | None = None  # `update`, after a `Source`.
 
 
 def clipper(
@@ -37,6 +46,11 @@ def clipper(
     def update(
         updates: Any, state: ClipState, params: Any = None, **extra: Any
     ) -> tuple[Any, ClipState]:
+        return update_from(Source(updates), updates, state, params, **extra)
+
+    def update_from(
+        source: Source, updates: Any, state: ClipState, params: Any, /, **extra: Any
+    ) -> tuple[Any, ClipState]:
         view = scope.view(options, updates, params)
         plan = view.plan
         expected = jax.eval_shape(lambda: rule.init(len(plan.names)))
@@ -44,7 +58,7 @@ def clipper(
         if view.idle:
             return view.finish([]), state
 
-        norms = view.measure()
+        norms = view.measure(source)
         now = {limit.argument: view.expand(limit.per_group(plan, state.calls)) for limit in given}
         sizes, history = as_float(plan.sizes()), state.rule_state
         verdicts = []
@@ -57,4 +71,7 @@ def clipper(
         clipped = view.rescale([verdict.factors for verdict in verdicts])
         return view.finish(clipped), clip_state.record(state, view.summarize(verdicts), history)
 
-    return optax.GradientTransformationExtraArgs(init, update)
+    transformation = Clipper(init, update)
+    if not scope.averages:
+        transformation.options, transformation.update_from = options, update_from
+    return transformation

@@ -13,6 +13,7 @@ from optaxclip._base.dtypes import as_float, is_inexact, widen
 from optaxclip._base.paths import abridge, flatten, inexact_shapes, show
 from optaxclip._engine.clip_state import Outcome
 from optaxclip._engine.options import Options
+from optaxclip._engine.source import Source
 from optaxclip._engine.view import Scope, View
 from optaxclip._plan import prefix
 from optaxclip._plan.plan import Plan
@@ -24,7 +25,7 @@ _FIX = "Take the gradients with jax.vmap(jax.grad(loss), in_axes=(None, 0))."
 
 def each_example(reduce: Reduce, specs: Any) -> Scope:
     """`specs` includes the example axis. The options' `specs` must be `specs_of_one(specs)`."""
-    return Scope(functools.partial(ExampleView, reduce, specs))
+    return Scope(functools.partial(ExampleView, reduce, specs), averages=True)
 
 
 def specs_of_one(specs: Any) -> Any:
@@ -53,7 +54,7 @@ class ExampleView(View):
         """Widened, so that a half-precision result is rounded once, after the sum."""
         return [widen(x) for x in self.plan.take(self.updates)]
 
-    def measure(self) -> list[Norm]:
+    def measure(self, source: Source) -> list[Norm]:
         return jax.vmap(lambda grads: measure(grads, self.routing, self.options.p))(self.grads)
 
     def expand(self, by_group: jax.Array) -> list[jax.Array]:

@@ -12,6 +12,7 @@ from optaxclip._arrays.routing import Routing
 from optaxclip._base.dtypes import as_float
 from optaxclip._engine.clip_state import Outcome
 from optaxclip._engine.options import Options
+from optaxclip._engine.source import Source
 from optaxclip._plan.plan import Plan
 
 
@@ -39,8 +40,8 @@ class View:
     def routing(self) -> Routing:
         return self.plan.routing
 
-    def measure(self) -> list[Norm]:
-        return measure(self.grads, self.routing, self.options.p)
+    def measure(self, source: Source) -> list[Norm]:
+        return source.norms(self.plan, lambda leaves: measure(leaves, self.routing, self.options.p))
 
     def param_norm(self, batch: int) -> jax.Array:
         """Not cached: a rule may read it inside a branch, and again outside."""
@@ -69,6 +70,7 @@ class Scope(NamedTuple):
     view: Callable[[Options, Any, Any], View]
     check: Callable[[Plan], object] = lambda plan: None
     has_limit: bool = True  # Whether a group has one limit to report.
+    averages: bool = False  # Whether a group reports the mean of its pieces' norms.
 
 
 EACH_GROUP = Scope(View)

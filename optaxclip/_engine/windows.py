@@ -43,6 +43,14 @@ def mean_and_std(window: Window, ddof: int) -> tuple[jax.Array, jax.Array]:
     return mean * magnitude, safe_sqrt(variance) * magnitude
 
 
+def lower_median(window: Window) -> jax.Array:
+    """Of the values above zero; inf where there are none."""
+    recent = as_float(window.recent)
+    ranked = jnp.sort(jnp.where(recent > 0, recent, jnp.inf), axis=1)
+    middle = jnp.maximum((recent > 0).sum(axis=1, keepdims=True, dtype=jnp.int32) - 1, 0) // 2
+    return jnp.take_along_axis(ranked, middle, axis=1, mode="clip")[:, 0]
+
+
 def percentile(window: Window, percent: ArrayLike) -> jax.Array:
     """Linearly interpolated; inf for an empty window.
 

@@ -13,7 +13,7 @@ from optaxclip._engine.clip_state import ClipState
 from optaxclip._inspect.reading import Reading, read_clipper, read_guard
 from optaxclip._methods.value import ClipByValueState
 from optaxclip._step.accumulate import AccumulateState
-from optaxclip._step.guard import SkipState
+from optaxclip._step.judge import SkipState
 
 
 class Kind(NamedTuple):

@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import jax
@@ -28,6 +28,17 @@ class Plan:
     @property
     def chosen(self) -> list[Leaf]:
         return [self.leaves[position] for position in self.groups]
+
+    def only(self, positions: Iterable[int]) -> "Plan":
+        """The plan that has these leaves, whole, as its one group."""
+        groups = {position: (0,) * len(self.leaves[position].layers) for position in positions}
+        return Plan((WHOLE,), self.leaves, groups, self.has_specs)
+
+    @functools.cached_property
+    def left_out(self) -> "Plan":
+        """The plan of the float and complex leaves that this one does not select."""
+        floats = (i for i, leaf in enumerate(self.leaves) if leaf.dtype is not None)
+        return self.only(position for position in floats if position not in self.groups)
 
     @functools.cached_property
     def mesh_axes(self) -> mesh.Axes:
@@ -61,12 +72,16 @@ class Plan:
                 mesh.require_invariant(self.leaves[position].path, values[position])
         return [jnp.asarray(values[position]) for position in self.groups]
 
-    def put(self, tree: Any, new: Sequence[jax.Array]) -> Any:
+    def put(self, tree: Any, new: Sequence[Any]) -> Any:
         """`tree` with its selected leaves replaced."""
         values, structure = jax.tree.flatten(tree, is_hole)
         for position, value in zip(self.groups, new, strict=True):
             values[position] = value
         return jax.tree.unflatten(structure, values)
+
+    def copy(self, source: Any, target: Any) -> Any:
+        """`target` with its selected leaves replaced by those of `source`."""
+        return self.put(target, self.take(source, measured=False))
 
     def take_params(self, params: Any, grads: Sequence[jax.Array]) -> list[jax.Array]:
         """The parameters that belong to the selected gradients."""

@@ -1,7 +1,7 @@
 """Averaging micro-batches, with the timing and field names of `optax.MultiSteps`.
 
-`MultiSteps` itself runs the optimizer on every micro-batch, hands it the last loss instead of the
-mean, has one accumulator dtype for all leaves, and fails under strict dtype promotion.
+`MultiSteps` itself cannot weigh or flush, hands the optimizer the last loss instead of the mean,
+has one accumulator dtype for all leaves, and fails under strict dtype promotion.
 """
 
 from collections.abc import Callable
@@ -9,20 +9,23 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-import optax
 from jax.typing import ArrayLike
 
-from optaxclip._base.dtypes import cast_like, is_inexact, widen
+from optaxclip._base.dtypes import as_float, cast_like, is_inexact, widen
 from optaxclip._base.paths import inexact_shapes, show
 from optaxclip._engine import clip_state
-from optaxclip._plan.grouping import GLOBAL, Grouping
-from optaxclip._step.conditional import update_if
-from optaxclip._step.guard import shared_loss
+from optaxclip._plan.plan import Plan
 
 Every = int | Callable[[jax.Array], ArrayLike]
 
 
 class AccumulateState(NamedTuple):
+    """Between windows, `mini_step` is 0 and the means are unused.
+
+    `acc_grads` then keeps the last window's, since clearing it would make XLA store a copy. And
+    `acc_loss` is 1 if a dropped micro-batch has just flushed a window, which no counter shows.
+    """
+
     mini_step: jax.Array
     gradient_step: jax.Array
     acc_grads: Any
@@ -30,71 +33,99 @@ class AccumulateState(NamedTuple):
     inner_opt_state: Any
 
 
-def accumulated(
-    inner: optax.GradientTransformationExtraArgs, every: Every, specs: Any
-) -> optax.GradientTransformationExtraArgs:
-    """Gives `inner` the mean of each `every` gradients and losses, which must be finite."""
-    grouping = Grouping(GLOBAL, None, None, None, specs)
+class WeightedState(NamedTuple):
+    """The same, with the total weight of the open window."""
 
-    def init(params: Any) -> AccumulateState:
-        return AccumulateState(
-            mini_step=jnp.zeros((), jnp.int32),
-            gradient_step=jnp.zeros((), jnp.int32),
-            acc_grads=jax.tree.map(
-                lambda x: jnp.zeros_like(widen(x)) if is_inexact(x) else None, params
-            ),
-            acc_loss=jnp.zeros((), float),
-            inner_opt_state=inner.init(params),
-        )
-
-    def update(
-        updates: Any, state: AccumulateState, params: Any = None, **extra: Any
-    ) -> tuple[Any, AccumulateState]:
-        clip_state.require_type(state, AccumulateState)
-        _require_fit(updates, state.acc_grads)
-        count = state.mini_step + 1
-        wanted = every(state.gradient_step) if callable(every) else every
-        complete = count >= jnp.asarray(wanted, jnp.int32)
-
-        def fold_in(new: Any, mean: Any) -> Any:
-            if mean is None:
-                return new
-            # Not mean + (new - mean) / count, where the difference can overflow.
-            weight = 1 / count.astype(mean.dtype)
-            return (1 - weight) * mean + weight * cast_like(new, mean)
-
-        def carry(mean: Any, old: Any) -> Any:
-            return None if old is None else jnp.where(complete, 0, mean)
-
-        plan = grouping.plan(updates)
-        grads = jax.tree.map(fold_in, updates, state.acc_grads)
-        loss = shared_loss(extra.get("value"), plan.take(updates), plan.mesh_axes)
-        loss = fold_in(loss, state.acc_loss)
-        if extra.get("value") is not None:
-            extra["value"] = loss
-        updates, inner_state = update_if(
-            complete,
-            lambda: inner.update(grads, state.inner_opt_state, params, **extra),
-            state.inner_opt_state,
-        )
-        return updates, AccumulateState(
-            mini_step=jnp.where(complete, 0, count),
-            gradient_step=clip_state.count_if(state.gradient_step, complete),
-            acc_grads=jax.tree.map(carry, grads, state.acc_grads),
-            acc_loss=carry(loss, state.acc_loss),
-            inner_opt_state=inner_state,
-        )
-
-    return optax.GradientTransformationExtraArgs(init, update)
+    mini_step: jax.Array
+    gradient_step: jax.Array
+    acc_grads: Any
+    acc_loss: jax.Array
+    inner_opt_state: Any
+    acc_weight: jax.Array
 
 
-def _require_fit(updates: Any, means: Any) -> None:
-    """Another shape would broadcast, and so mix examples before they are clipped."""
-    given = dict(inexact_shapes(updates))
-    for path, shape in inexact_shapes(means):
+Accumulator = AccumulateState | WeightedState
+
+
+class Mean(NamedTuple):
+    """A window so far."""
+
+    grads: Any
+    loss: jax.Array
+    weight: jax.Array
+    due: jax.Array  # Whether it closes at this call.
+
+
+def initial(plan: Plan, params: Any, inner_state: Any, *, weighted: bool) -> Accumulator:
+    watched = plan.left_out.put(params, [None] * len(plan.left_out.groups))
+    state = AccumulateState(
+        mini_step=jnp.zeros((), jnp.int32),
+        gradient_step=jnp.zeros((), jnp.int32),
+        acc_grads=jax.tree.map(
+            lambda x: jnp.zeros_like(widen(x)) if is_inexact(x) else None, watched
+        ),
+        acc_loss=jnp.zeros((), float),
+        inner_opt_state=inner_state,
+    )
+    return WeightedState(*state, jnp.zeros((), float)) if weighted else state
+
+
+def check(state: Any, plan: Plan, updates: Any, params: Any, *, weighted: bool) -> None:
+    clip_state.require_type(state, WeightedState if weighted else AccumulateState)
+    given, held = dict(inexact_shapes(updates)), dict(inexact_shapes(state.acc_grads))
+    for path, shape in held.items():
+        # Another shape would broadcast, and so mix examples before they are clipped.
         if given.get(path) != shape:
             raise ValueError(
                 f"`accumulate` needs gradients shaped like the parameters, but {show(path)} is "
                 f"{given.get(path, 'missing')} in `updates` and {shape} in the state. "
                 "Put clip_per_example or optax.lookahead outside with_clipping."
             )
+    watched, floats = {leaf.path for leaf in plan.chosen}, dict(inexact_shapes(params))
+    if odd := (held.keys() - watched) | (watched & floats.keys() - held.keys()):
+        raise clip_state.foreign_state(f"its `exclude` differs at {show(min(odd))}")
+
+
+def total_weight(state: Accumulator) -> jax.Array:
+    return as_float(state.acc_weight if isinstance(state, WeightedState) else state.mini_step)
+
+
+def add(
+    state: Accumulator,
+    every: Every,
+    grads: Any,
+    loss: jax.Array | None,
+    weight: jax.Array,
+    good: jax.Array,
+    flush: jax.Array,
+) -> tuple[Mean, Accumulator]:
+    """Folds a micro-batch in if it is `good`. The new state has the old `inner_opt_state`."""
+    before, weight = total_weight(state), jnp.where(good, weight, 0)
+    total = before + weight
+    old_share, new_share = (x / jnp.where(total > 0, total, 1) for x in (before, weight))
+
+    def fold_in(new: Any, mean: Any) -> Any:
+        if mean is None:
+            return new
+        # Not mean + share * (new - mean), where the difference can overflow.
+        old = old_share.astype(mean.dtype) * jnp.where(before > 0, mean, 0)
+        new = new_share.astype(mean.dtype) * jnp.where(good, cast_like(new, mean), 0)
+        return jnp.where(good, old + new, mean)
+
+    count = clip_state.count_if(state.mini_step, good)
+    wanted = jnp.asarray(every(state.gradient_step) if callable(every) else every, jnp.int32)
+    due = (good & (count >= wanted)) | (flush & (count > 0))
+    loss = fold_in(as_float(0) if loss is None else loss, state.acc_loss)
+    mean = Mean(jax.tree.map(fold_in, grads, state.acc_grads), loss, total, due)
+    count = jnp.where(due, 0, count)
+    fields = {
+        "mini_step": count,
+        "gradient_step": clip_state.count_if(state.gradient_step, due),
+        "acc_grads": jax.tree.map(
+            lambda x, old: None if old is None else x, mean.grads, state.acc_grads
+        ),
+        "acc_loss": jnp.where(count > 0, mean.loss, (due & ~good).astype(mean.loss.dtype)),
+    }
+    if isinstance(state, WeightedState):
+        fields["acc_weight"] = cast_like(jnp.where(due, 0, total), state.acc_weight)
+    return mean, state._replace(**fields)

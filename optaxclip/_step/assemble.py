@@ -8,74 +8,77 @@ import optax
 from jax.typing import ArrayLike
 
 from optaxclip._base import checks
-from optaxclip._engine.clip_state import ClipState
-from optaxclip._methods.value import ClipByValueState
-from optaxclip._plan.limits import Limit, OneLimit
-from optaxclip._step.accumulate import Every, accumulated
-from optaxclip._step.guard import skip_bad_steps
-from optaxclip._step.loss_scale import unscale
+from optaxclip._methods import by_name
+from optaxclip._plan.grouping import GLOBAL, Grouping
+from optaxclip._plan.limits import OneLimit
+from optaxclip._plan.selection import Selector
+from optaxclip._step.accumulate import Every
+from optaxclip._step.judge import Judge
+from optaxclip._step.stages import Step
 
 
 def with_clipping(
     optimizer: optax.GradientTransformation,
-    clipper: optax.GradientTransformation,
+    clipper: optax.GradientTransformation | Any,
     *,
     accumulate: Every = 1,
+    weight_by: str | None = None,
     skip_above: OneLimit = None,
+    skip_ratio: ArrayLike | None = None,
     skip_sigma: ArrayLike | None = None,
+    exclude: Selector = None,
     specs: Any = None,
     name: str = "skip",
 ) -> optax.GradientTransformationExtraArgs:
     """Joins a clipper and an optimizer in the safe order.
 
-    The order is: unscale, drop a non-finite micro-batch, accumulate, skip a bad step, clip,
-    optimize. `update` takes `loss_scale=`, and the unscaled loss as `value=`; both are optional.
-    The guards watch every leaf, even those that the clipper excludes.
+    The order is: unscale, drop a bad micro-batch, accumulate, skip a bad step, clip, optimize. The
+    optimizer never takes a step on a gradient that is not finite or whose square overflows.
+
+    `update` takes these keywords, which may be traced. Only `value` goes on to the optimizer.
+
+    - `value`: the unscaled loss. If it is not finite, the call is bad.
+    - `loss_scale`: what the loss was multiplied by.
+    - `skip`: True if the caller knows the call to be bad.
+    - `flush`: True to close the window now, with the good micro-batches that it holds.
 
     Args:
         optimizer: Any Optax optimizer.
-        clipper: Any clipper. With `accumulate`, chain `clip_per_example` in front instead.
-        accumulate: How many finite micro-batches to average for each step, or a schedule of that
+        clipper: Any clipper, or what `from_config` takes, such as 1.0 for a global limit or None.
+            With `accumulate`, chain `clip_per_example` in front instead.
+        accumulate: How many good micro-batches to average for each step, or a schedule of that
             number. Updates in between are zero.
+        weight_by: A keyword, such as `"tokens"`, by which `update` must be given the micro-batch's
+            weight in that average. A negative or non-finite weight makes the call bad.
         skip_above: Skip a step whose global norm, before clipping, is above this.
+        skip_ratio: Skip a step whose norm is above this many times the median of the last 128.
         skip_sigma: Skip a step whose norm or loss is an outlier among the last 128; `sigma` of
             `skip_bad_steps`.
-        specs: For the guards, inside `shard_map` or `pmap`. Give the clipper its own as well.
-        name: The prefix of the guards' metrics.
+        exclude: Leaves that are frozen or are not gradients. They are not unscaled, watched or
+            accumulated. The clipper sees zeros there, and the optimizer the latest value.
+        specs: Inside `shard_map` or `pmap`, how the gradients are split. A clipper that is passed
+            ready-made needs its own as well.
+        name: The prefix of the guard's metrics.
 
     Examples:
-        >>> tx = oc.with_clipping(optax.sgd(1.0), oc.clip_by_global_norm(1.0), accumulate=2)
+        >>> tx = oc.with_clipping(optax.sgd(1.0), 1.0, accumulate=4)
         >>> state = tx.init(jnp.zeros(2))
-        >>> for grads in ([6.0, 0.0], [jnp.nan, 0.0], [0.0, 8.0]):
-        ...     updates, state = tx.update(jnp.array(grads), state)
+        >>> for grads, last in (([6.0, 0.0], False), ([0.0, 8.0], False), ([jnp.nan, 0.0], True)):
+        ...     updates, state = tx.update(jnp.array(grads), state, flush=last)
         >>> print(updates)
         [-0.6 -0.8]
     """
     checks.transformation(optimizer, "optimizer")
+    if not hasattr(clipper, "init") or hasattr(clipper, "items"):
+        clipper = by_name.build(clipper, "clipper", specs)
     checks.transformation(clipper, "clipper")
-    Limit(skip_above, "skip_above").require_single("a step is skipped as a whole")
-    if skip_sigma is not None:
-        checks.in_range(skip_sigma, "skip_sigma", 0)
-    every = accumulate if callable(accumulate) else checks.integer(accumulate, "accumulate", 1)
-
-    step = optax.chain(clipper, _not_a_clipper(optimizer))
-    step = skip_bad_steps(step, max_norm=skip_above, sigma=skip_sigma, specs=specs, name=name)
-    if every != 1:
-        step = skip_bad_steps(accumulated(step, every, specs), specs=specs, name="micro_batch")
-    return optax.chain(unscale(), step)
-
-
-def _not_a_clipper(optimizer: optax.GradientTransformation) -> optax.GradientTransformation:
-    """Swapped arguments would train, but clip the updates in place of the gradients."""
-
-    def init(params: Any) -> Any:
-        state = optimizer.init(params)
-        if isinstance(state, ClipState | ClipByValueState):
-            raise TypeError(
-                "`optimizer` is a clipper. The order is with_clipping(optimizer, clipper)."
-            )
-        return state
-
-    return optax.GradientTransformationExtraArgs(
-        init, optax.with_extra_args_support(optimizer).update
+    spelling = ("skip_above", "skip_sigma", "skip_ratio")
+    step = Step(
+        optimizer,
+        clipper,
+        Judge(name, skip_above, skip_sigma, skip_ratio, spelling=spelling),
+        Grouping(GLOBAL, None, None, exclude, specs),
+        accumulate if callable(accumulate) else checks.integer(accumulate, "accumulate", 1),
+        weight_by,
     )
+    return optax.GradientTransformationExtraArgs(step.init, step.update)

@@ -2,41 +2,31 @@
 
 from __future__ import annotations
 
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
-import jax.numpy as jnp
 import optax
 from jax import lax
 from jax.typing import ArrayLike
 
-from optaxclip._arrays import mesh
+from optaxclip._arrays import xla
 from optaxclip._arrays.norms import measure
 from optaxclip._base import checks
-from optaxclip._base.dtypes import as_float, cast_like
-from optaxclip._engine import clip_state, windows
 from optaxclip._engine.options import Options, Ord
-from optaxclip._engine.windows import Window
-from optaxclip._plan.limits import Limit, OneLimit
+from optaxclip._plan.limits import OneLimit
 from optaxclip._plan.selection import Selector
+from optaxclip._step import overflow
+from optaxclip._step.clipped import is_clipper_state
 from optaxclip._step.conditional import update_if
-
-
-class SkipState(NamedTuple):
-    prefix: dict[str, tuple[()]]
-    signature: jax.Array
-    last_norm: jax.Array
-    steps_seen: jax.Array
-    skipped_steps: jax.Array
-    consecutive_skips: jax.Array
-    history: Window | None  # Row 0 holds norms and row 1 losses. None without `sigma`.
-    inner_state: Any
+from optaxclip._step.judge import Judge, SkipState
+from optaxclip._step.keywords import Call, spell_checker
 
 
 def skip_bad_steps(
     inner: optax.GradientTransformation,
     *,
     max_norm: OneLimit = None,
+    ratio: ArrayLike | None = None,
     sigma: ArrayLike | None = None,
     window: int = 128,
     ord: Ord = None,
@@ -47,18 +37,23 @@ def skip_bad_steps(
 ) -> optax.GradientTransformationExtraArgs:
     """On a bad step, returns zero updates and leaves the state of `inner` untouched.
 
-    A non-finite gradient is always bad, however many come in a row. If `update` is given the loss
-    as `value=`, a non-finite loss is too.
+    A non-finite gradient is always bad, however many come in a row. So is a call that `update` is
+    told to `skip=True`, or whose loss, given as `value=`, is not finite. A gradient whose square
+    overflows is bad unless `inner` holds one of this package's clippers. This guard cannot see what
+    that clipper makes of it, whereas `with_clipping` does.
 
     For the shared options, see `help(optaxclip)`.
 
     Args:
         inner: The transformation to protect, usually the clipper and the optimizer.
         max_norm: Also skip when the global norm is above this.
+        ratio: Also skip when the norm is above this many times its recent median, once five norms
+            are known.
         sigma: Also skip when the norm or the loss lies more than this many sample standard
-            deviations above its recent mean, as MaxText does. A skipped finite value is still
-            recorded, so a lasting shift is soon accepted.
-        window: How many values to keep. `sigma` applies once `max(2, window // 2) - 1` exist.
+            deviations above its recent mean, as MaxText does, once `max(2, window // 2) - 1` are
+            known. One spike hides smaller ones until it leaves the window; `ratio` sees them.
+        window: How many values to keep. Finite ones that were skipped are kept too, so a lasting
+            shift is soon accepted. Steps with a zero gradient or with `skip=True` are not.
         exclude: Leaves that are not watched. A NaN in one of them does reach `inner`.
 
     Examples:
@@ -69,75 +64,40 @@ def skip_bad_steps(
     """
     checks.transformation(inner, "inner")
     wrapped = optax.with_extra_args_support(inner)
-    limit = Limit(max_norm, "max_norm")
-    limit.require_single("a step is skipped as a whole")
-    checks.step_count(window, "window", 2)
-    if sigma is not None:
-        checks.in_range(sigma, "sigma", 0)
-        window = checks.integer(window, "window")
-    options = Options(ord=ord, include=include, exclude=exclude, specs=specs, name=name)
-
-    def first_history() -> Window | None:
-        return None if sigma is None else windows.empty(2, window)
+    judge = Judge(name, max_norm, sigma, ratio, window)
+    options = Options(ord=ord, include=include, exclude=exclude, specs=specs)
+    check_spelling = spell_checker(["value", "skip"], inner)
 
     def init(params: Any) -> SkipState:
         options.grouping.plan(params)
-        return SkipState(
-            prefix=clip_state.store_prefix(name),
-            signature=clip_state.signature(name),
-            last_norm=jnp.zeros((), float),
-            steps_seen=jnp.zeros((), jnp.int32),
-            skipped_steps=jnp.zeros((), jnp.int32),
-            consecutive_skips=jnp.zeros((), jnp.int32),
-            history=first_history(),
-            inner_state=wrapped.init(params),
-        )
+        return judge.init(wrapped.init(params))
 
     def update(
         updates: Any, state: SkipState, params: Any = None, **extra: Any
     ) -> tuple[Any, SkipState]:
-        clip_state.require_type(state, SkipState)
-        if clip_state.outline(state.history) != clip_state.outline(jax.eval_shape(first_history)):
-            raise clip_state.foreign_state("it was made with another `sigma` or `window`")
+        judge.check(state)
+        check_spelling(extra)
         plan = options.grouping.plan(updates)
-        grads = lax.stop_gradient(plan.take(updates))
-        (norm,) = measure(grads, plan.routing, options.p)
-        loss = shared_loss(extra.get("value"), grads, plan.mesh_axes)
-
-        values = jnp.concatenate([as_float(norm.bounded), lax.stop_gradient(loss)[None]])
-        finite = jnp.concatenate([norm.finite, jnp.isfinite(loss)[None]])
-        skip = ~finite.all() | ~(values[0] <= limit.per_group(plan, state.steps_seen)[0])
-        history = state.history
-        if history is not None:
-            watched = jnp.array([True, extra.get("value") is not None])
-            mean, std = windows.mean_and_std(history, ddof=1)
-            ready = watched & (history.filled >= max(2, window // 2) - 1)
-            skip |= (ready & (values > mean + as_float(sigma) * std)).any()
-            history = windows.push(history, values, watched & finite)
-
+        call, grads = Call(plan, updates), lax.stop_gradient(plan.take(updates))
+        loss, void = call.loss(extra.get("value")), call.flag(extra.pop("skip", None), "skip")
+        clips = any(map(is_clipper_state, jax.tree.leaves(state.inner_state, is_clipper_state)))
+        # XLA merges the sums with those of a clipper in `inner`, if they are the same.
+        norm = measure(grads if clips else xla.apart(grads), plan.routing, options.p)[0].saturated[
+            0
+        ]
+        unsafe: Any = False
+        if not clips:
+            unsafe = (
+                overflow.norm_overflows(norm, grads)
+                if options.p == 2
+                else overflow.tree_overflows(grads, plan.mesh_axes)
+            )
+        go, judged = judge.decide(state, plan, norm, loss, void, unsafe)
         updates, inner_state = update_if(
-            ~skip,
+            go,
             lambda: wrapped.update(updates, state.inner_state, params, **extra),
             state.inner_state,
         )
-        return updates, state._replace(
-            last_norm=cast_like(norm.value[0], state.last_norm),
-            steps_seen=optax.safe_increment(state.steps_seen),
-            skipped_steps=clip_state.count_if(state.skipped_steps, skip),
-            consecutive_skips=jnp.where(skip, optax.safe_increment(state.consecutive_skips), 0),
-            history=history,
-            inner_state=inner_state,
-        )
+        return updates, judged._replace(inner_state=inner_state)
 
     return optax.GradientTransformationExtraArgs(init, update)
-
-
-def shared_loss(value: Any, grads: list[jax.Array], split_over: mesh.Axes) -> jax.Array:
-    """The loss, or zero, averaged over the devices that must reach the same decision."""
-    if value is None:
-        return as_float(0)
-    loss = as_float(value)
-    if loss.size != 1:
-        raise ValueError(f"`value` must be the scalar loss, got shape {loss.shape}. Average it.")
-    replicas = mesh.varying(loss).difference(*map(mesh.varying, grads))
-    return mesh.pmean(loss.reshape(()), mesh.union([split_over, replicas]))

@@ -1,11 +1,13 @@
 import json
 
+import jax
 import jax.numpy as jnp
+import optax
 import pytest
 import yaml
 
 import optaxclip as oc
-from helpers import INF, NAN, f32, once, random_like, run, same_bits
+from helpers import INF, NAN, close, f32, once, random_like, run, same_bits
 
 STEPS = random_like({"Flows_0": (6, 2, 3), "Flows_1": (6, 3), "7": (6, 2)}, scale=2.0)
 PARAMS = {key: x[0] for key, x in STEPS.items()}
@@ -107,3 +109,22 @@ def test_an_explicit_limit_of_zero_gives_zeros():
 def test_mistakes(config, message):
     with pytest.raises((ValueError, TypeError), match=message):
         oc.from_config(config)
+
+
+@pytest.mark.parametrize(
+    ("config", "expected"),
+    [
+        ("2.5", [1.5, 2]),
+        (None, [3, 4]),
+        (0, [3, 4]),
+        ({"algorithm": "value", "max_value": 1}, [1, 1]),
+    ],
+)
+def test_the_step_takes_a_config_for_its_clipper(config, expected):
+    close(once(oc.with_clipping(optax.identity(), config), f32(3, 4))[0], expected)
+
+
+@pytest.mark.usefixtures("standard_promotion")
+def test_the_steps_limit_can_be_injected():
+    tx = optax.inject_hyperparams(oc.with_clipping, "accumulate")(optax.identity(), 2.5)
+    close(jax.jit(tx.update)(f32(3, 4), tx.init(f32(0, 0)))[0], [1.5, 2])

@@ -91,6 +91,30 @@ def test_a_partly_accumulated_gradient_is_kept_or_refused():
         oc.upgrade_state(state, ADAM.init(1.0))
 
 
+@pytest.mark.parametrize("option", [{"weight_by": "n"}, {"exclude": "b"}], ids=str)
+def test_accumulation_changes_its_options_between_windows_only(option):
+    plain, other = (oc.with_clipping(ADAM, 1.0, accumulate=2, **x) for x in ({}, option))
+    params = {"a": f32(1), "b": f32(2)}
+    for old, new in ((plain, other), (other, plain)):
+        _, closed = run(old, [params] * 2, params, n=jnp.ones(2))
+        upgraded = oc.upgrade_state(flax.serialization.to_state_dict(closed), new.init(params))
+        same_bits(adam_of(upgraded), adam_of(closed))
+        same_bits(oc.metrics(upgraded), oc.metrics(closed))
+        assert optax.tree.get(upgraded, "gradient_step") == 1
+        _, opened = old.update(params, closed, params, n=1)
+        with pytest.raises(ValueError, match=r"partly accumulated.*`weight_by` or `exclude`"):
+            oc.upgrade_state(opened, new.init(params))
+
+
+def test_a_closed_window_leaves_nothing_to_multi_steps():
+    old, new = (
+        oc.with_clipping(optax.identity(), None, accumulate=2),
+        optax.MultiSteps(optax.identity(), 2),
+    )
+    upgraded = oc.upgrade_state(run(old, f32(1e9, 1e9))[1], new.init(0.0))
+    close(run(new, f32(1, 2), state=upgraded)[0], [0, 1.5])
+
+
 def test_inside_partition_and_inject_hyperparams():
     def make(*clipper):
         parts = {

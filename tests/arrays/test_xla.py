@@ -7,11 +7,12 @@ import re
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 import pytest
 from jax import P, lax
 
 import optaxclip as oc
-from helpers import NAN, close, f32, lowered, norm64
+from helpers import NAN, close, f32, lowered, lowered_step, norm64
 from meshes import collectives, make_mesh, on_shards, place
 from optaxclip._arrays import xla
 
@@ -34,6 +35,18 @@ def no_float32_copy_is_stored():
 
 def no_bfloat16_copy_is_stored():
     no_copy_is_stored(jnp.bfloat16)
+
+
+def a_guard_stores_no_squares():
+    tx = oc.with_clipping(optax.adamw(1e-3), None)
+    compiled = lowered_step(tx, dict.fromkeys("abcd", (512, 512))).compile()
+    assert compiled.memory_analysis().temp_size_in_bytes < 1e5
+
+
+def an_open_window_is_not_measured():
+    tx, grads = oc.with_clipping(optax.identity(), 1.0, accumulate=2), np.ones(4, np.float32)
+    text = jax.jit(tx.update).lower(grads, tx.init(grads)).compile().as_text()
+    assert text.count(" conditional(") == 2  # This one, and the second pass inside it.
 
 
 def many_leaves_lose_no_precision():
@@ -101,6 +114,8 @@ TRICKS = [
     ("narrow", lambda x, dtype: x.astype(dtype), no_bfloat16_copy_is_stored),
     ("unshared", lambda leaf, factor: (leaf, factor), no_float32_copy_is_stored),
     ("unshared", only_factors_unshared, no_bfloat16_copy_is_stored),
+    ("apart", lambda leaves: leaves, a_guard_stores_no_squares),
+    ("only_when", lambda needed, compute: compute(), an_open_window_is_not_measured),
     ("concatenate_to_sum", jnp.concatenate, many_leaves_lose_no_precision),
     ("unfolded", lambda constants: constants, single_elements_keep_their_range),
     ("pick_each", lambda pick, indices: list(map(pick, indices)), groups_share_their_kernels),

@@ -1,12 +1,15 @@
 """Properties of the compiled step that its speed rests on. Nothing here is timed."""
 
+import re
+
 import jax
 import jax.numpy as jnp
+import optax
 import pytest
 
 import optaxclip as oc
 import trees
-from helpers import lowered
+from helpers import lowered, lowered_step, slow
 
 pytestmark = [pytest.mark.full_compiler, pytest.mark.usefixtures("standard_promotion")]
 
@@ -17,6 +20,42 @@ pytestmark = [pytest.mark.full_compiler, pytest.mark.usefixtures("standard_promo
 def test_no_copy_of_the_gradients_is_stored(clipper, dtype):
     compiled = lowered(clipper, trees.transformer(depth=2), dtype).compile()
     assert compiled.memory_analysis().temp_size_in_bytes < 1e6  # The gradients take 30 MB or more.
+
+
+@pytest.mark.skipif(jax.default_backend() != "cpu", reason="describes XLA's CPU backend")
+@pytest.mark.parametrize(
+    ("options", "dtype", "extra"),
+    [
+        ({}, jnp.float32, {}),
+        ({"accumulate": 4}, jnp.float32, {}),
+        slow({"skip_ratio": 9}, jnp.bfloat16, {"loss_scale": 8.0, "skip": False}),
+        slow({"accumulate": 4, "weight_by": "n"}, jnp.bfloat16, {"loss_scale": 8.0, "n": 3}),
+    ],
+)
+def test_a_guarded_step_stores_no_copy(options, dtype, extra):
+    tx = oc.with_clipping(optax.adamw(1e-3), 1.0, **options)
+    compiled = lowered_step(tx, dict.fromkeys("abcd", (512, 512)), dtype, **extra).compile()
+    assert compiled.memory_analysis().temp_size_in_bytes < 1e5  # A leaf takes 5e5 or more.
+
+
+def test_the_guard_adds_no_pass_to_the_clippers():
+    def reads(step):
+        entry = step.compile().as_text().partition("\nENTRY ")[2]
+        return len(re.findall(r"[( ]%grads[\w.]*[,)]", entry))
+
+    clipper, shapes = oc.clip_by_leaf_norm(1.0, stacked="stack"), {"stack": (8, 64, 64)}
+    guarded = lowered_step(oc.with_clipping(optax.adamw(1e-3), clipper), shapes)
+    assert 0 < reads(guarded) == reads(lowered(clipper, shapes))
+
+
+@pytest.mark.parametrize(
+    ("optimizer", "branches"), [(optax.adamw, False), (optax.contrib.muon, True)]
+)
+def test_only_a_costly_optimizer_waits_in_a_branch(optimizer, branches):
+    tx, params = oc.with_clipping(optimizer(1e-3), 1.0, accumulate=4), jnp.ones((4, 4))
+    program = jax.make_jaxpr(tx.update)(params, tx.init(params), params)
+    outputs = [x.aval.shape for e in program.eqns if e.primitive.name == "cond" for x in e.outvars]
+    assert ((4, 4) in outputs) == branches
 
 
 @pytest.mark.parametrize(

@@ -14,6 +14,10 @@ TREE = {"flows_0": {"kernel": jnp.ones((2, 3)), "bias": jnp.ones(3)}, "head": jn
 SGD, CLIP = optax.sgd(1.0), oc.clip_by_global_norm(1.0)
 
 
+def accumulating(**options):
+    return oc.with_clipping(SGD, CLIP, accumulate=2, **options)
+
+
 def raises(message):
     return pytest.raises((ValueError, TypeError), match=message)
 
@@ -59,7 +63,17 @@ def raises(message):
         (lambda: oc.clip_by_rule(1.0), "`rule` must be a function"),
         (lambda: oc.clip_per_example(1, reduce="max"), "`reduce`"),
         (lambda: oc.skip_bad_steps(optax.adam), "`inner` must be an Optax transformation"),
-        (lambda: oc.with_clipping(SGD, 1.0), "`clipper` must be an Optax transformation"),
+        (lambda: oc.with_clipping(1.0, SGD), "`optimizer` must be an Optax transformation"),
+        (lambda: oc.with_clipping(SGD, -1.0), "`clipper` must be zero or more"),
+        (lambda: oc.with_clipping(SGD, True), "`clipper` must be a number"),
+        (lambda: oc.with_clipping(SGD, oc.zclip), r"`clipper` is not yet .* zclip\(...\)"),
+        (lambda: oc.with_clipping(SGD, optax.clip), "`clipper` is not yet a clipper"),
+        (lambda: oc.with_clipping(SGD, CLIP, skip_ratio=0.5), "`skip_ratio` .* at least 1"),
+        (lambda: oc.skip_bad_steps(SGD, ratio=10, window=4), "`window` .* at least 5"),
+        *[
+            (lambda x=x: oc.with_clipping(SGD, CLIP, weight_by=x), "`weight_by` must name")
+            for x in ("", "value", "params", 3)
+        ],
         (lambda: oc.with_clipping(SGD, CLIP, accumulate=0), "`accumulate`"),
         (lambda: oc.with_clipping(SGD, CLIP, skip_above=-1), "`skip_above`"),
         (lambda: oc.with_clipping(SGD, CLIP, skip_sigma=-1), "`skip_sigma`"),
@@ -91,6 +105,8 @@ def test_when_built(build, message):
         (oc.adaptive_grad_clip(axis=(0, 2)), "`axis` .* flows_0/kernel"),
         (oc.adaptive_grad_clip(axis={"kernal": 0}), "`axis` pattern 'kernal'"),
         (oc.clip_by_rule(oc.Rule(lambda n: 0.0, max)), "groups on axis 0"),
+        (oc.with_clipping(SGD, CLIP, exclude="haed"), "`exclude` pattern 'haed'"),
+        (oc.unscale(exclude="haed"), "`exclude` pattern 'haed'"),
         (oc.with_clipping(CLIP, SGD), r"The order is with_clipping\(optimizer, clipper\)"),
         (oc.with_clipping(oc.clip(1), SGD, accumulate=2), "`optimizer` is a clipper"),
     ],
@@ -126,6 +142,12 @@ def test_missing_or_mismatched_params(per, params, message):
         (oc.autoclip(window=5), oc.autoclip(window=6)),
         (oc.adaptive_grad_clip(), oc.clip_by_leaf_norm(1)),
         (oc.skip_bad_steps(SGD, sigma=3), oc.skip_bad_steps(SGD)),
+        (oc.with_clipping(SGD, CLIP, skip_ratio=9), oc.with_clipping(SGD, CLIP)),
+        (accumulating(), oc.with_clipping(SGD, CLIP)),
+        (oc.with_clipping(SGD, CLIP), accumulating()),
+        (accumulating(), accumulating(weight_by="tokens")),
+        (accumulating(), accumulating(exclude="head")),
+        (accumulating(exclude="head"), accumulating()),
     ],
 )
 def test_a_state_of_another_grouping_or_method(tx, other):
@@ -145,6 +167,12 @@ def test_a_state_of_another_grouping_or_method(tx, other):
         (oc.clip(f32(1, 2, 3)), {}, "does not broadcast"),
         (oc.skip_bad_steps(SGD), {"value": f32(1, 2)}, "`value` must be the scalar loss"),
         (oc.unscale(), {"loss_scale": 0}, "`loss_scale`"),
+        (accumulating(), {"loss_scale": -1}, "`loss_scale`"),
+        (accumulating(), {"flush": "false"}, "`flush` must be a Python or traced boolean"),
+        (accumulating(), {"flush": f32(0.5)}, "`flush` must be a Python or traced boolean"),
+        (oc.skip_bad_steps(SGD), {"skip": jnp.ones(2, bool)}, "`skip` must be one boolean"),
+        (accumulating(weight_by="tokens"), {}, r"update\(grads, state, params, tokens=...\)"),
+        (accumulating(weight_by="tokens"), {"tokens": f32(1, 2)}, "`tokens` must be one total"),
     ],
 )
 def test_at_update(tx, extra, message):

@@ -10,11 +10,18 @@ from optaxclip._inspect.metrics import from_records
 
 def test_fields():
     _, state = run(oc.clip_by_global_norm(2.0), f32(1, NAN, 2, 1, 5))
-    expected = {"norm_before": 5, "norm_after": 2, "limit": 2, "clip_rate": 0.25}
+    expected = {"norm_before": 5, "norm_after": 2, "scale": 0.4, "limit": 2, "clip_rate": 0.25}
     expected = {f"clip/{field}": x for field, x in (expected | {"nonfinite_steps": 1}).items()}
     close(oc.metrics(state), expected)
     close(jax.jit(oc.metrics)(state), expected)
     assert all(value.shape == () for value in oc.metrics(state).values())
+
+
+def test_scale_where_the_quotient_of_the_norms_is_undefined():
+    grads = {"zero": f32(0), "nan": f32(NAN), "vast": f32(3e38, 3e38)}
+    report = oc.metrics(once(oc.clip_by_leaf_norm(None, nonfinite="zero"), grads)[1])
+    assert [report[f"clip/scale/{group}"] for group in grads] == [1, 0, 1]
+    assert jnp.isnan(oc.metrics(once(oc.clip_by_global_norm(1.0), grads)[1])["clip/scale"])
 
 
 def test_groups_keep_their_names_and_order_through_jit():

@@ -38,6 +38,7 @@ def test_agc_with_outputs_first_and_its_metrics():
     close(updates["w"][0], [[0.03, 0.04], [0.003, 0.004]])
     expected = {"norm_before": norm64(grads), "norm_after": norm64(updates["w"][0])}
     expected |= {"clip_rate": 0.5, "nonfinite_steps": 0}
+    expected["scale"] = expected["norm_after"] / expected["norm_before"]
     close(oc.metrics(state), {f"clip/{field}/w": value for field, value in expected.items()})
 
 

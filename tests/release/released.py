@@ -32,6 +32,9 @@ KINDS = {
     "skip": oc.skip_bad_steps(optax.trace(0.5), sigma=2.0, window=6),
     "step": oc.with_clipping(optax.trace(0.5), oc.clip_by_global_norm(1.0), skip_sigma=6.0),
     "accumulate": oc.with_clipping(optax.trace(0.5), oc.clip_by_global_norm(1.0), accumulate=3),
+    "ratio": oc.with_clipping(optax.trace(0.5), 1.0, skip_ratio=3.0),
+    "weighted": oc.with_clipping(optax.trace(0.5), 1.0, accumulate=3, weight_by="tokens"),
+    "excluding": oc.with_clipping(optax.trace(0.5), 1.0, accumulate=3, exclude="stack"),
 }
 REPORTERS = KINDS | {
     "per_example": oc.clip_per_example(1.0, per="flows_*"),
@@ -47,7 +50,7 @@ def tree_at(t):
 
 def advance(tx, steps, state=None):
     trees, losses = [tree_at(t) for t in steps], jnp.cos(jnp.array(steps, float))
-    return run(tx, trees, tree_at(1), state, value=losses)
+    return run(tx, trees, tree_at(1), state, value=losses, tokens=jnp.array(steps))
 
 
 def exports():

@@ -20,7 +20,8 @@ def assert_resumes(tx, state, saved):
     fresh = tx.init(tree_at(1))
     assert jax.tree.map(jax.typeof, state) == jax.tree.map(jax.typeof, fresh)
     same_bits(oc.upgrade_state(saved["state"], fresh), state)
-    close(oc.metrics(state), saved["metrics"])
+    report = oc.metrics(state)
+    close({key: report[key] for key in saved["metrics"]}, saved["metrics"])
     close(advance(tx, range(6, 11), state)[0], saved["next_updates"], atol=1e-5)
 
 

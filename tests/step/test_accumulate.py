@@ -7,7 +7,7 @@ import optax
 import pytest
 
 import optaxclip as oc
-from helpers import close, f32, random_like, run
+from helpers import NAN, close, f32, random_like, run
 from regression import CLIP, W, X, Y, loss_of
 
 pytestmark = pytest.mark.usefixtures("standard_promotion")
@@ -68,3 +68,51 @@ def test_extra_arguments_reach_the_clipper_and_the_loss_is_averaged():
     clipper = oc.clip_by_rule(lambda m: m.extra["value"] * m.extra["gain"])
     tx = oc.with_clipping(optax.identity(), clipper, accumulate=2)
     close(run(tx, f32(99, 99), value=f32(1, 3), gain=f32(10, 10))[0], [0, 20])
+
+
+def accumulating(count, clipper=None, **options):
+    return oc.with_clipping(optax.identity(), clipper, accumulate=count, **options)
+
+
+def test_flush_ends_an_epoch():
+    flush = jnp.array([False, True])
+    close(run(accumulating(4, 1.0), [f32(6, 0), f32(0, 8)], flush=flush)[0], [[0, 0], [0.6, 0.8]])
+
+
+def test_flush_keeps_windows_aligned_and_an_empty_one_takes_no_step():
+    updates, state = run(
+        accumulating(2), f32(1, 1, NAN, 5, 6, 6, 7, NAN, NAN, NAN), flush=jnp.arange(10) % 2
+    )
+    close(updates, [0, 1, 0, 5, 0, 6, 0, 7, 0, 0])
+    report = oc.metrics(state)
+    assert [report[f"skip/{x}"] for x in ("stepped", "steps", "skipped_steps")] == [0, 4, 4]
+
+
+def test_micro_batches_are_weighted():
+    tx = accumulating(2, 1.0, weight_by="tokens")
+    updates, _ = run(tx, [f32(4, 0), f32(0, 4)], tokens=jnp.array([1, 3]))
+    close(updates[1], np.array([1, 3]) / 10**0.5)
+
+
+def test_weights_that_add_nothing_or_drop_the_micro_batch():
+    tokens = f32(0, 2, 0, 0, 3e38, -1, NAN, 3e38, 0)
+    updates, state = run(accumulating(2, weight_by="n"), jnp.arange(1.0, 10), n=tokens)
+    close(updates, [0, 2, 0, 0, 0, 0, 0, 0, 5])
+    assert oc.metrics(state)["skip/skipped_steps"] == 4  # The second window, and three calls.
+
+
+def test_stepped_tells_when_the_optimizer_ran():
+    tx = accumulating(2, 1.0, skip_above=10)
+    state, stepped = tx.init(0.0), []
+    assert oc.metrics(state)["skip/stepped"] == 0
+    for norm in (6, 8, 60, 80, 6, 8, NAN):
+        _, state = run(tx, f32(norm), state=state)
+        stepped.append(oc.metrics(state)["skip/stepped"])
+    assert stepped == [0, 1, 0, 0, 0, 1, 0]
+
+
+@pytest.mark.full_compiler
+@pytest.mark.parametrize("norm", [5.0, 5e30])
+def test_a_dropped_micro_batch_shows_its_norm(norm):
+    _, state = run(accumulating(2), [norm * f32(0.6, 0.8)], value=f32(NAN))
+    close(oc.metrics(state)["skip/norm"], norm)

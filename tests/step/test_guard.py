@@ -7,7 +7,7 @@ import optax
 import pytest
 
 import optaxclip as oc
-from helpers import INF, NAN, close, f32, random_like, run, same_bits
+from helpers import INF, NAN, close, f32, norm64, once, random_like, run, same_bits, slow
 from regression import CLIP, W
 
 pytestmark = pytest.mark.usefixtures("standard_promotion")
@@ -86,3 +86,97 @@ def test_the_wrapped_optimizer_is_traced_once():
     tx = oc.with_clipping(inner, CLIP, accumulate=2)
     jax.jit(tx.update)(W, tx.init(W))
     assert len(traces) == 1
+
+
+CALM = [0.9, 1.1] * 5
+
+
+def taken(tx, norms, **extra):
+    return [bool(x) for x in run(tx, f32(*norms), **extra)[0]]
+
+
+@pytest.mark.full_compiler
+@pytest.mark.parametrize(
+    ("clipper", "grads"),
+    [
+        (oc.autoclip(), [1e20, 1]),
+        (None, [1.5e19, 1.5e19]),
+        (oc.clip_by_global_norm(lambda step: NAN), [3, 4]),
+        (oc.adaptive_grad_clip(), [3, 4]),  # One weight is NaN.
+        (oc.clip_by_global_norm(1.0, exclude="0"), [1e20, 1]),
+        (oc.clip_by_global_norm(1e30, ord="inf"), [1e20, 1]),
+        (oc.clip(lambda step: NAN), [3, 4]),
+        slow(optax.chain(oc.clip(1e30), oc.zclip(max_norm=None)), [1e20, 1]),
+        slow(optax.scale(1e10), [1e10, 1]),
+    ],
+)
+def test_poison_that_passes_the_clipper_is_refused(clipper, grads):
+    tx, params = oc.with_clipping(optax.adam(0.1), clipper), list(f32(1, NAN))
+    updates, state = run(tx, [list(f32(*grads))], params)
+    same_bits(updates, [f32(0), f32(0)])
+    same_bits(state[1].inner_state, tx.init(params)[1].inner_state)
+    report = oc.metrics(state)
+    assert (report["skip/skipped_steps"], report["skip/nonfinite"]) == (1, 0)
+    close(report["skip/norm"], np.hypot(*grads))
+
+
+@pytest.mark.full_compiler
+@pytest.mark.parametrize(
+    "tx",
+    [
+        oc.with_clipping(optax.identity(), 1.0),
+        oc.with_clipping(optax.identity(), oc.clip_by_leaf_norm(1.0, exclude="1")),
+        oc.with_clipping(optax.identity(), oc.clip(0.5**0.5)),
+        oc.skip_bad_steps(CLIP),
+    ],
+)
+def test_a_vast_gradient_that_is_clipped_is_taken(tx):
+    updates, state = run(tx, [[f32(3e38, 3e38), f32(0)]])
+    close(updates[0][0], [0.5**0.5] * 2)
+    assert (oc.metrics(state)["skip/stepped"], oc.metrics(state)["skip/nonfinite"]) == (1, 0)
+
+
+@pytest.mark.parametrize("p", [None, 0.5])
+def test_a_guard_without_a_clipper_refuses_what_overflows(p):
+    assert taken(oc.skip_bad_steps(optax.adam(0.1), ord=p), [1e20, 1e19]) == [False, True]
+
+
+@pytest.mark.parametrize(
+    "clipper",
+    [
+        oc.clip_by_subtree_norm(1.0, "stack/*", stacked="stack"),
+        oc.clip_by_global_norm(1.0, stacked="stack", exclude="stack/0"),
+        oc.clip_by_global_norm(1.0, ord=1),
+        slow(oc.adaptive_grad_clip(exclude="head")),
+    ],
+)
+def test_the_guard_judges_the_whole_norm_whatever_the_clipper_measures(clipper):
+    grads = random_like({"stack": (3, 2, 2), "head": (5,)})
+    _, state = run(oc.with_clipping(optax.identity(), clipper), [grads], grads)
+    close(oc.metrics(state)["skip/norm"], norm64(grads))
+
+
+@pytest.mark.parametrize("rule", [{"sigma": 6.0}, {"ratio": 10.0}], ids=str)
+def test_zero_steps_are_not_recorded(rule):
+    norms = ([0] * 49 + [1]) * 8
+    assert sum(taken(oc.skip_bad_steps(optax.identity(), **rule), norms, value=f32(*norms))) == 8
+
+
+def test_one_spike_does_not_hide_the_next_from_the_median():
+    tx = oc.with_clipping(optax.identity(), None, skip_ratio=10)
+    norms = [*CALM, 1000, *CALM[:5], 50, 8]
+    assert taken(tx, norms) == [norm < 10 for norm in norms]
+
+
+def test_the_median_waits_for_five_norms_and_follows_a_shift():
+    tx = oc.skip_bad_steps(optax.identity(), ratio=2.0, window=8)
+    assert taken(tx, [1, 1, 1, 1, 99, 99]) == [True] * 5 + [False]
+    assert taken(tx, [1e-8] * 8 + [1] * 7) == [True] * 8 + [False] * 5 + [True] * 2
+
+
+def test_a_call_that_the_caller_skips_is_counted_but_not_recorded():
+    tx = oc.skip_bad_steps(optax.identity(), ratio=2.0)
+    skips = jnp.arange(15) < 9
+    assert taken(tx, [99] * 9 + [1] * 5 + [3], skip=skips) == [False] * 9 + [True] * 5 + [False]
+    updates, state = once(tx, f32(1), skip=True)
+    assert updates == 0 and oc.metrics(state)["skip/skipped_steps"] == 1

@@ -8,7 +8,7 @@ import pytest
 from flax.training.dynamic_scale import DynamicScale
 
 import optaxclip as oc
-from helpers import clip64, close, f32, once, run
+from helpers import INF, NAN, clip64, close, f32, once, random_like, run
 from regression import CLIP, W, loss_of
 
 pytestmark = pytest.mark.usefixtures("standard_promotion")
@@ -48,3 +48,29 @@ def test_beside_flax_dynamic_scale():
         close(w - before, -0.1 * finite * clip64(jax.grad(loss_of)(before), 0.1), atol=1e-4)
         overflows += not finite
     assert 0 < overflows == oc.metrics(state)["skip/skipped_steps"] < 12
+
+
+@pytest.mark.full_compiler
+@pytest.mark.parametrize("accumulate", [1, 2])
+def test_a_scale_that_cannot_be_undone_is_refused(accumulate):
+    scales, grads = f32(-1, 0, INF, NAN, 3e38, 1e-30, 2), f32(1, 1, 1, 1, 1, 1e20, 1)
+    tx = oc.with_clipping(optax.identity(), CLIP, accumulate=accumulate)
+    updates, state = run(tx, grads, loss_scale=scales, flush=jnp.ones(7, bool))
+    close(updates, [0] * 6 + [0.5])
+    assert oc.metrics(state)["skip/skipped_steps"] == 6
+
+
+def test_unscale_alone_leaves_an_invalid_scale_to_a_guard():
+    tx = optax.chain(oc.unscale(), oc.skip_bad_steps(optax.identity()))
+    close(run(tx, jnp.ones(3), loss_scale=f32(-1, INF, 2))[0], [0, 0, 0.5])
+
+
+@pytest.mark.parametrize(
+    "clipper", [oc.adaptive_grad_clip(0.1), oc.clip_by_leaf_norm(1, ord="inf")]
+)
+def test_any_clipper_sees_the_unscaled_norms(clipper):
+    grads, params = random_like((3, 2), dtype=jnp.float16), random_like((3, 2), seed=1)
+    step = run(oc.with_clipping(optax.identity(), clipper), [grads], params, loss_scale=f32(0.3))
+    updates, state = run(clipper, [grads.astype(jnp.float32) / 0.3], params)
+    close(step[0], updates)
+    close({key: oc.metrics(step[1])[key] for key in oc.metrics(state)}, oc.metrics(state))

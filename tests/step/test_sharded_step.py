@@ -1,13 +1,16 @@
 """The guard and the accumulator inside `shard_map`."""
 
+import re
+
+import jax
 import jax.numpy as jnp
 import optax
 import pytest
 from jax import P
 
 import optaxclip as oc
-from helpers import NAN, close, f32, once, run
-from meshes import on_shards
+from helpers import NAN, close, f32, once, random_like, run, slow
+from meshes import make_mesh, on_shards, place
 
 
 def test_one_replica_with_a_nan_loss_stops_all():
@@ -27,3 +30,48 @@ def test_a_guarded_adam_runs_inside_shard_map():
     close(
         on_shards(lambda g: run(tx, g)[0], P(None, "x"), P(None, "x"))(steps), run(plain, steps)[0]
     )
+
+
+def test_replicas_agree_on_flags_and_weights():
+    tx = oc.with_clipping(optax.identity(), None, accumulate=3, weight_by="n")
+
+    def two_calls(grads, n, skip, flush):
+        return run(tx, grads, n=n[0], skip=skip[0], flush=flush[0])[0]
+
+    step = on_shards(two_calls, (P(), P("x"), P("x"), P("x")), P())
+    n, never = jnp.array([[1.0, 0], [1, 0], [0, 0], [0, 6]]), jnp.zeros((4, 2), bool)
+    flush = never.at[2, 1].set(True)
+    close(step(f32(4, 8), n, never, flush), [0, 7])
+    close(step(f32(4, 8), n, never.at[3, 0].set(True), flush), [0, 8])
+    close(step(f32(4, 8), n.at[0, 1].set(-1), never, flush), [0, 4])
+
+
+@pytest.mark.usefixtures("standard_promotion")
+@pytest.mark.parametrize("accumulate", [1, slow(2)])
+def test_independent_replicas_skip_on_their_own(accumulate):
+    tx = oc.with_clipping(optax.adam(0.1), 1.0, accumulate=accumulate, specs=P())
+
+    def own_run(steps):
+        state = jax.lax.pcast(tx.init(jnp.zeros(2)), "x", to="varying")
+        return run(tx, steps[0], state=state)[0][None]
+
+    runs = random_like((4, 4, 2)).at[1, 2, 0].set(NAN)
+    close(on_shards(own_run, P("x"), P("x"))(runs), jax.vmap(lambda x: run(tx, x)[0])(runs))
+
+
+@pytest.mark.parametrize("clipper", [oc.clip_by_global_norm(1e30, specs=P()), optax.scale(1.0)])
+def test_an_overflow_on_one_shard_stops_all(clipper):
+    tx = oc.with_clipping(optax.identity(), clipper, specs=P("x"))
+    step = on_shards(lambda g: once(tx, g)[0], P("x"), P("x"))
+    close([step(f32(1, 2, 3, 4)), step(f32(1, 2, 1e20, 4))], [[1, 2, 3, 4], [0] * 4])
+
+
+@pytest.mark.usefixtures("standard_promotion")
+@pytest.mark.parametrize(("accumulate", "most"), [(1, 2), (4, 3)])
+def test_all_reduces_in_the_whole_program(accumulate, most):
+    params = place(
+        random_like({"a": (8, 4), "b": (16,)}), make_mesh("1d"), {"a": P("x"), "b": P("x")}
+    )
+    tx = oc.with_clipping(optax.adamw(0.1), 1.0, accumulate=accumulate)
+    text = jax.jit(tx.update).lower(params, tx.init(params), params).compile().as_text()
+    assert 1 <= len(re.findall(r" all-reduce(?:-start)?\(", text)) <= most

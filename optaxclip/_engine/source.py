@@ -1,0 +1,37 @@
+"""Where gradients are measured. A step knows cheaper ways than to measure what it hands on."""
+
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from optaxclip._arrays import xla
+from optaxclip._arrays.norms import Norm
+from optaxclip._plan.plan import Plan
+
+
+class Source(NamedTuple):
+    """The gradients are `tree`, widened and divided by `scale`.
+
+    To measure that quotient, XLA's CPU backend would have to store it.
+    """
+
+    tree: Any
+    scale: jax.Array | None = None
+    needed: jax.Array | None = None  # If false, the norms will be discarded, and may be anything.
+
+    def norms(self, plan: Plan, measure: Callable[[list[jax.Array]], list[Norm]]) -> list[Norm]:
+        """What `measure` gives for the gradients that `plan` selects."""
+        run = functools.partial(measure, plan.take(self.tree))
+        norms = run() if self.needed is None else xla.only_when(self.needed, run)
+        return norms if self.scale is None else [_divide(norm, self.scale) for norm in norms]
+
+
+def _divide(norm: Norm, scale: jax.Array) -> Norm:
+    quotient = Norm(norm.mantissa / scale.astype(norm.mantissa.dtype), norm.magnitude)
+    # A scale below 1 can take finite elements out of range.
+    lost = (scale < 1) & (lax.stop_gradient(quotient.value) > jnp.finfo(jnp.float32).max)
+    return quotient._replace(mantissa=jnp.where(lost, jnp.inf, quotient.mantissa))
