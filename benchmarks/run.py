@@ -28,6 +28,8 @@ class Case:
     ours: dict[str, optax.GradientTransformation]
     dtype: str = "float32"
     alone: bool = False
+    unclipped: optax.GradientTransformation = dataclasses.field(default_factory=lambda: adamw())
+    calls: int = 1  # A whole window is timed, and the time is divided among its calls.
 
 
 def adamw(*clippers: optax.GradientTransformation) -> optax.GradientTransformation:
@@ -60,8 +62,7 @@ def cases() -> Iterator[Case]:
         yield Case(f"{title}, Optax's AGC", shapes, adamw(optax.adaptive_grad_clip(0.01)), ours)
     ours = {"value": adamw(oc.clip(0.01))}
     yield Case("transformer 35M, Optax's clip", big, adamw(optax.clip(0.01)), ours)
-    ours = {"with_clipping": oc.with_clipping(adamw(), oc.clip_by_global_norm(1.0))}
-    yield Case("transformer 35M, apply_if_finite", big, optax.apply_if_finite(peer, 5), ours)
+    yield from guarded_cases()
     for count in (13, 32, 128):
         shapes = trees.listed_flows(count)
         each = optax.partition(
@@ -73,6 +74,21 @@ def cases() -> Iterator[Case]:
     for count in (10, 100, 1000):
         ours = {"subtree": adamw(oc.clip_by_subtree_norm(1.0, "flows/*", stacked="flows"))}
         yield Case(f"{count} stacked flows", trees.stacked_flows(count), peer, ours)
+
+
+def guarded_cases() -> Iterator[Case]:
+    clip, muon = optax.clip_by_global_norm(1.0), optax.contrib.muon(1e-3)
+    for title, shapes, optimizer in (
+        ("guarded 35M", trees.transformer(), adamw()),
+        ("guarded 3.5M, Muon", trees.transformer(160), muon),
+    ):
+        inner = optax.chain(clip, optimizer)
+        for name, peer, calls in (
+            ("apply_if_finite", optax.apply_if_finite(inner, 5), 1),
+            ("MultiSteps", optax.MultiSteps(inner, 4).gradient_transformation(), 4),
+        ):
+            ours = {f"accumulate={calls}": oc.with_clipping(optimizer, 1.0, accumulate=calls)}
+            yield Case(f"{title}, {name}", shapes, peer, ours, unclipped=optimizer, calls=calls)
 
 
 def ratio(top: list[float], bottom: list[float]) -> str:
@@ -137,10 +153,10 @@ def main(argv: list[str] | None = None) -> None:
     for case in cases():
         if args.only in case.title:
             contenders = {"optax": case.peer, **case.ours} | (
-                {} if case.alone else {"none": adamw()}
+                {} if case.alone else {"none": case.unclipped}
             )
             options = {"alone": case.alone, "rounds": args.rounds, "compiles": args.compiles}
-            report(case, race(contenders, case.shapes, case.dtype, **options))
+            report(case, race(contenders, case.shapes, case.dtype, calls=case.calls, **options))
     if args.only in "grouping":
         print()
         grouping_table()

@@ -72,6 +72,7 @@ def race(
     alone: bool,
     rounds: int,
     compiles: int,
+    calls: int = 1,
 ) -> dict[str, Result]:
     """With `alone`, the step is just the transformation, and PyTorch joins if it is installed."""
     runners = {name: _runner(tx, shapes, dtype, alone) for name, tx in contenders.items()}
@@ -95,6 +96,7 @@ def race(
             # An untimed step first, so that none is timed in the wake of another's threads.
             steps[name]()
             start = time.perf_counter()
-            steps[name]()
-            results[name].step.append(time.perf_counter() - start)
+            for _ in range(calls):
+                steps[name]()
+            results[name].step.append((time.perf_counter() - start) / calls)
     return results

@@ -1,7 +1,8 @@
 """Trains a small transformer on text with corrupt batches, under four kinds of protection.
 
-It uses scanned layers, bfloat16 activations, accumulation, and every device at hand. With
---checkpoints, a run that is stopped and started again carries on from its last checkpoint.
+It uses scanned layers, bfloat16 activations, and every device at hand. Micro-batches are padded,
+so they are weighted by their tokens, and each epoch ends with a flush. With --checkpoints, a run
+that is stopped and started again carries on from its last checkpoint.
 """
 
 import argparse
@@ -20,14 +21,15 @@ from tqdm import trange
 import data
 import optaxclip as oc
 
-VOCABULARY, WIDTH, LENGTH, ACCUMULATE = 128, 64, 32, 2
+VOCABULARY, WIDTH, LENGTH = 128, 64, 32
+ACCUMULATE, EPOCH = 2, 125  # In micro-batches.
 
 # with_clipping always drops a micro-batch that holds a NaN. These differ on finite spikes.
 METHODS = {
-    "none": {"clipper": optax.identity()},
-    "fixed": {"clipper": oc.clip_by_global_norm(1.0)},
+    "none": {"clipper": None},
+    "fixed": {"clipper": 1.0},
     "zclip": {"clipper": oc.zclip(max_norm=None, std_floor=0.1, per="layers/*", stacked="layers")},
-    "skip": {"clipper": optax.identity(), "skip_above": 10.0},
+    "skip": {"clipper": None, "skip_ratio": 10.0},
 }
 
 
@@ -52,7 +54,7 @@ class Transformer(nn.Module):
 def loss_of(params: dict, batch: dict) -> jax.Array:
     logits = Transformer().apply({"params": params}, batch["inputs"])
     losses = optax.softmax_cross_entropy_with_integer_labels(logits, batch["targets"])
-    return jnp.mean(batch["weights"] * losses) / jnp.log(2.0)
+    return jnp.mean(batch["weights"] * losses, where=batch["mask"]) / jnp.log(2.0)
 
 
 def make_batch(text: np.ndarray, index: int, size: int, corrupt: bool) -> dict:
@@ -64,7 +66,8 @@ def make_batch(text: np.ndarray, index: int, size: int, corrupt: bool) -> dict:
         targets, weights = rng.integers(VOCABULARY, size=targets.shape), 300 * weights
     if corrupt and index % 100 == 70:
         weights[0, 0] = np.nan
-    return {"inputs": rows[:, :-1], "targets": targets, "weights": weights}
+    mask = np.arange(LENGTH) < rng.integers(LENGTH // 4, LENGTH + 1, size=(size, 1))
+    return {"inputs": rows[:, :-1], "targets": targets, "weights": weights, "mask": mask}
 
 
 def train(method: str, steps: int, stop: int, directory: pathlib.Path | None) -> tuple[float, dict]:
@@ -78,16 +81,23 @@ def train(method: str, steps: int, stop: int, directory: pathlib.Path | None) ->
         return NamedSharding(mesh, jax.P(*[None] * (x.ndim - 1), "devices") if split else jax.P())
 
     adamw = optax.adamw(optax.cosine_decay_schedule(5e-3, steps // ACCUMULATE + 1))
-    tx = oc.with_clipping(adamw, accumulate=ACCUMULATE, **METHODS[method])
+    tx = oc.with_clipping(adamw, accumulate=ACCUMULATE, weight_by="tokens", **METHODS[method])
     params = Transformer().init(jax.random.key(0), jnp.zeros((1, LENGTH), int))["params"]
     run = {"params": params, "opt_state": tx.init(params)}
     shardings = jax.tree.map(sharding_of, run)
     run = jax.device_put(run, shardings)
 
     @jax.jit(out_shardings=shardings)
-    def step(run: dict, batch: dict) -> dict:
+    def step(run: dict, batch: dict, flush: bool) -> dict:
         loss, grads = jax.value_and_grad(loss_of)(run["params"], batch)
-        updates, opt_state = tx.update(grads, run["opt_state"], run["params"], value=loss)
+        updates, opt_state = tx.update(
+            grads,
+            run["opt_state"],
+            run["params"],
+            value=loss,
+            tokens=batch["mask"].sum(),
+            flush=flush,
+        )
         return {"params": optax.apply_updates(run["params"], updates), "opt_state": opt_state}
 
     train_text, test_text = data.text()
@@ -101,7 +111,8 @@ def train(method: str, steps: int, stop: int, directory: pathlib.Path | None) ->
                 print(f"{method}: resuming after micro-batch {start}")
         for index in trange(start, stop, desc=method, leave=False):
             batch = jax.device_put(make_batch(train_text, index, size, corrupt=True), by_example)
-            run = jax.block_until_ready(step(run, batch))
+            ends_epoch = (index + 1) % EPOCH == 0 or index + 1 == steps
+            run = jax.block_until_ready(step(run, batch, ends_epoch))
             if manager and ((index + 1) % 200 == 0 or index + 1 == stop):
                 manager.save(index + 1, args=ocp.args.StandardSave(run))
     bits = jax.jit(loss_of)(run["params"], make_batch(test_text, 0, 512, corrupt=False))
@@ -123,8 +134,8 @@ def main(argv: list[str] | None = None) -> dict[str, float]:
         results[method], report = train(
             method, args.steps, args.stop or args.steps, args.checkpoints
         )
-        skipped = report["skip/skipped_steps"]
-        print(f"{method:<6} test bits per character {results[method]:.3f}, skipped {skipped}")
+        counts = f"{report['skip/steps']} steps, skipped {report['skip/skipped_steps']}"
+        print(f"{method:<6} test bits per character {results[method]:.3f}, {counts}")
     return results
 
 

@@ -77,7 +77,9 @@ def test_resnet():
 def test_the_language_model_resumes(tmp_path, capsys):
     argv = ["--methods", "zclip", "--steps", "80"]
     unbroken = language_model.main(argv)
-    assert unbroken["zclip"] < 5 and "skipped 1" in capsys.readouterr().out
+    assert unbroken["zclip"] < 5
+    # Of 79 good micro-batches, the last is alone in its window.
+    assert "40 steps, skipped 1" in capsys.readouterr().out
     argv += ["--checkpoints", str(tmp_path)]
     language_model.main([*argv, "--stop", "55"])
     close(language_model.main(argv), unbroken)
