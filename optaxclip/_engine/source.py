@@ -1,7 +1,7 @@
 """Where gradients are measured. A step knows cheaper ways than to measure what it hands on."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Collection, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -10,6 +10,7 @@ from jax import lax
 
 from optaxclip._arrays import xla
 from optaxclip._arrays.norms import Norm
+from optaxclip._arrays.routing import Reduction
 from optaxclip._plan.plan import Plan
 
 
@@ -22,6 +23,17 @@ class Source(NamedTuple):
     tree: Any
     scale: jax.Array | None = None
     needed: jax.Array | None = None  # If false, the norms will be discarded, and may be anything.
+    blank: Collection[int] = ()  # The positions of the leaves that are known to be zeros.
+
+    def shrunk(self, plan: Plan, reductions: Sequence[Reduction]) -> "Source":
+        """With one zero for each part of a blank leaf. XLA would store a whole leaf of them."""
+        if not self.blank:
+            return self
+        leaves = [
+            jnp.zeros_like(x.sum(over.axes, keepdims=True)) if position in self.blank else x
+            for position, x, over in zip(plan.groups, plan.take(self.tree), reductions, strict=True)
+        ]
+        return self._replace(tree=plan.put(self.tree, leaves))
 
     def norms(self, plan: Plan, measure: Callable[[list[jax.Array]], list[Norm]]) -> list[Norm]:
         """What `measure` gives for the gradients that `plan` selects."""

@@ -41,6 +41,7 @@ class View:
         return self.plan.routing
 
     def measure(self, source: Source) -> list[Norm]:
+        source = source.shrunk(self.plan, self.routing.reductions)
         return source.norms(self.plan, lambda leaves: measure(leaves, self.routing, self.options.p))
 
     def param_norm(self, batch: int) -> jax.Array:

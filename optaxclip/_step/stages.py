@@ -119,7 +119,7 @@ class Step:
 
         def attempt() -> tuple[jax.Array, Any]:
             zeros = [jnp.zeros_like(x) for x in excluded.take(source.tree, measured=False)]
-            blanked = source._replace(tree=excluded.put(source.tree, zeros))
+            blanked = source._replace(tree=excluded.put(source.tree, zeros), blank=excluded.groups)
             grads = loss_scale.divided(blanked.tree, source.scale)
             clipped = clip(self.clipper, plan, blanked, grads, old_clip, params, extra)
             go, judged = self.judge.decide(state, plan, clipped.norm, loss, void, clipped.unsafe)

@@ -28,6 +28,7 @@ def test_no_copy_of_the_gradients_is_stored(clipper, dtype):
     [
         ({}, jnp.float32, {}),
         ({"accumulate": 4}, jnp.float32, {}),
+        ({"exclude": "a"}, jnp.float32, {}),
         slow({"skip_ratio": 9}, jnp.bfloat16, {"loss_scale": 8.0, "skip": False}),
         slow({"accumulate": 4, "weight_by": "n"}, jnp.bfloat16, {"loss_scale": 8.0, "n": 3}),
     ],

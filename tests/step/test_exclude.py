@@ -7,7 +7,7 @@ import pytest
 from flax import nnx
 
 import optaxclip as oc
-from helpers import NAN, close, f32, once, run, same_bits
+from helpers import NAN, close, f32, once, random_like, run, same_bits, slow
 
 pytestmark = pytest.mark.usefixtures("standard_promotion")
 
@@ -31,6 +31,24 @@ def test_they_are_neither_watched_nor_accumulated_and_the_clipper_sees_zeros():
     close(updates, {"base": [[0] * 1000, [1e30] * 1000], "lora": [[0], [0.3]]})
     assert optax.tree.size(state) < 100
     assert oc.metrics(state)["clip/norm_before/base"] == 0
+
+
+@pytest.mark.parametrize(
+    "clipper",
+    [
+        oc.clip_by_subtree_norm(0.5, "layers/*", stacked="layers"),
+        slow(oc.adaptive_grad_clip(0.1, stacked="layers")),
+        slow(oc.clip_by_global_norm(0.5, ord=3)),
+    ],
+)
+def test_the_clipper_does_what_it_would_with_zeros(clipper):
+    grads = random_like({"layers": {"base": (2, 3, 4), "lora": (2, 3, 1)}})
+    zeroed = {"layers": grads["layers"] | {"base": jnp.zeros((2, 3, 4))}}
+    tx = oc.with_clipping(optax.identity(), clipper, exclude="base")
+    updates, state = jax.jit(tx.update)(grads, tx.init(grads), grads)
+    wanted, alone = jax.jit(clipper.update)(zeroed, clipper.init(grads), grads)
+    close(updates["layers"]["lora"], wanted["layers"]["lora"])
+    close({key: oc.metrics(state)[key] for key in oc.metrics(alone)}, oc.metrics(alone))
 
 
 def test_a_frozen_base_in_nnx():

@@ -66,6 +66,13 @@ def test_an_overflow_on_one_shard_stops_all(clipper):
     close([step(f32(1, 2, 3, 4)), step(f32(1, 2, 1e20, 4))], [[1, 2, 3, 4], [0] * 4])
 
 
+def test_an_excluded_leaf_may_be_split():
+    tx = oc.with_clipping(optax.identity(), 1.0, exclude="base", specs=P("x"))
+    grads = {"base": f32(9, 9, 9, 9), "lora": f32(0, 3, 4, 0)}
+    updates = on_shards(lambda g: once(tx, g)[0], P("x"), P("x"))(grads)
+    close(updates, {"base": [9] * 4, "lora": [0, 0.6, 0.8, 0]})
+
+
 @pytest.mark.usefixtures("standard_promotion")
 @pytest.mark.parametrize(("accumulate", "most"), [(1, 2), (4, 3)])
 def test_all_reduces_in_the_whole_program(accumulate, most):
