@@ -52,8 +52,9 @@ def apart(leaves: T) -> T:
     """`leaves`, for a norm that must not share its squares.
 
     Where nothing rescales a gradient, Adam takes the same squares, and the CPU backend stores them.
+    Each leaf has its own barrier, since a shared one would vary over all their mesh axes.
     """
-    return lax.optimization_barrier(leaves)
+    return jax.tree.map(lax.optimization_barrier, leaves)
 
 
 def only_when(needed: jax.Array, compute: Callable[[], T]) -> T:

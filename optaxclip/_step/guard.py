@@ -82,9 +82,8 @@ def skip_bad_steps(
         loss, void = call.loss(extra.get("value")), call.flag(extra.pop("skip", None), "skip")
         clips = any(map(is_clipper_state, jax.tree.leaves(state.inner_state, is_clipper_state)))
         # XLA merges the sums with those of a clipper in `inner`, if they are the same.
-        norm = measure(grads if clips else xla.apart(grads), plan.routing, options.p)[0].saturated[
-            0
-        ]
+        (whole,) = measure(grads if clips else xla.apart(grads), plan.routing, options.p)
+        norm = whole.saturated[0]
         unsafe: Any = False
         if not clips:
             unsafe = (

@@ -66,6 +66,23 @@ def test_an_overflow_on_one_shard_stops_all(clipper):
     close([step(f32(1, 2, 3, 4)), step(f32(1, 2, 1e20, 4))], [[1, 2, 3, 4], [0] * 4])
 
 
+@pytest.mark.parametrize(
+    "guard",
+    [
+        lambda specs: oc.skip_bad_steps(optax.identity(), specs=specs),
+        lambda specs: oc.with_clipping(optax.identity(), optax.scale(1.0), specs=specs),
+        lambda specs: oc.with_clipping(optax.identity(), None, accumulate=2, specs=specs),
+    ],
+)
+def test_a_replicated_leaf_beside_a_split_one_counts_once(guard):
+    specs = {"split": P("x"), "whole": P()}
+
+    def norm(grads):
+        return oc.metrics(once(guard(specs), grads, flush=True)[1])["skip/norm"]
+
+    close(on_shards(norm, (specs,), P())({"split": f32(0, 3, 4, 0), "whole": f32(12)}), 13)
+
+
 def test_an_excluded_leaf_may_be_split():
     tx = oc.with_clipping(optax.identity(), 1.0, exclude="base", specs=P("x"))
     grads = {"base": f32(9, 9, 9, 9), "lora": f32(0, 3, 4, 0)}
