@@ -97,12 +97,7 @@ CATALOG = {
     "clip": Entry(
         "clip", {"max_delta": {"stack/1": 0.1, "*": 0.5}, "stacked": "stack"}, **ELEMENTWISE
     ),
-    "agc": Entry(
-        "adaptive_grad_clip",
-        {"clipping": 0.9, "stacked": "stack"},
-        one_all_reduce=False,
-        typical=True,
-    ),
+    "agc": Entry("adaptive_grad_clip", {"clipping": 0.9, "stacked": "stack"}, one_all_reduce=False),
     "agc-groups": Entry("adaptive_grad_clip", {"clipping": 0.5, "per": "*"}),
     "autoclip": Entry("autoclip", {"window": 4, **LAYERS}, static=("window",)),
     "zclip": Entry("zclip", {"warmup": 3, "max_norm": 50.0, **LAYERS}, typical=True),
