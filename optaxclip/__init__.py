@@ -1,7 +1,8 @@
 """Gradient clipping for JAX, as composable Optax transformations.
 
-A limit (`max_norm`, `threshold`, `clipping`, `max_value`) is a number, an Optax schedule, a
-`{pattern: limit}` dict, an array, or None for no limit. The clippers also share these options:
+`stabilize(optimizer)` needs no limit. Elsewhere, a limit (`max_norm`, `threshold`, `clipping`,
+`max_ratio`, `max_value`) is a number, an Optax schedule, a `{pattern: limit}` dict, an array, or
+None for no limit. The clippers also share these options:
 
 - `per`: which leaves are measured and scaled together. A pattern such as `"flows_*"` or a list of
   them, `oc.GLOBAL`, `oc.LEAF` or `oc.labels(...)`.
@@ -30,9 +31,11 @@ from optaxclip._methods.by_rule import clip_by_rule
 from optaxclip._methods.functions import clip_backward, clip_grad_norm, clip_grad_value, tree_norm
 from optaxclip._methods.global_norm import clip_by_global_norm
 from optaxclip._methods.leaf_norm import clip_by_leaf_norm
+from optaxclip._methods.median import clip_by_median
 from optaxclip._methods.per_example import clip_per_example
 from optaxclip._methods.rolling_std import clip_by_rolling_std
 from optaxclip._methods.subtree_norm import clip_by_subtree_norm
+from optaxclip._methods.update_ratio import clip_by_update_ratio
 from optaxclip._methods.value import clip, clip_by_value
 from optaxclip._methods.zclip import zclip
 from optaxclip._plan.grouping import GLOBAL, LEAF, UNIT, labels
@@ -40,6 +43,7 @@ from optaxclip._plan.selection import where
 from optaxclip._step.assemble import with_clipping
 from optaxclip._step.guard import skip_bad_steps
 from optaxclip._step.loss_scale import unscale
+from optaxclip._step.stabilize import stabilize
 
 __version__ = "0.2.0"
 
@@ -57,9 +61,11 @@ __all__ = [
     "clip_by_block_rms",
     "clip_by_global_norm",
     "clip_by_leaf_norm",
+    "clip_by_median",
     "clip_by_rolling_std",
     "clip_by_rule",
     "clip_by_subtree_norm",
+    "clip_by_update_ratio",
     "clip_by_value",
     "clip_grad_norm",
     "clip_grad_value",
@@ -70,6 +76,7 @@ __all__ = [
     "metrics",
     "optional",
     "skip_bad_steps",
+    "stabilize",
     "tree_norm",
     "unscale",
     "upgrade_state",

@@ -74,6 +74,10 @@ def _guarded(accumulate, specs=None):
     return oc.with_clipping(optax.identity(), 1.0, accumulate=accumulate, specs=specs)
 
 
+def _stabilized(max_change, specs=None):
+    return oc.stabilize(optax.identity(), max_change=max_change, specs=specs, **LAYERS)
+
+
 def _configured(max_norm, specs=None):
     return oc.from_config({"algorithm": "leaf_norm", "max_norm": max_norm, "specs": specs})
 
@@ -103,6 +107,10 @@ CATALOG = {
     "zclip": Entry("zclip", {"warmup": 3, "max_norm": 50.0, **LAYERS}, typical=True),
     "adagc": Entry("adagc", {"warmup": 2}),
     "rolling_std": Entry("clip_by_rolling_std", {"window": 6}, static=("window",)),
+    "median": Entry("clip_by_median", {"window": 4, **LAYERS}, static=("window",)),
+    "update_ratio": Entry(
+        "clip_by_update_ratio", {"max_ratio": 0.5, "allow_growth": True, **LAYERS}
+    ),
     "rule": Entry("clip_by_rule", {"rule": oc.Rule(jnp.zeros, _twice_the_last), "per": "*"}),
     "per_example": Entry(
         "clip_per_example",
@@ -131,6 +139,14 @@ CATALOG = {
         accumulates=True,
         one_all_reduce=False,
         typical=True,
+    ),
+    "stabilize": Entry(
+        "stabilize",
+        {"max_change": 1.0},
+        _stabilized,
+        widens=True,
+        reports_norms=False,  # Not of a first gradient whose square overflows, which it skips.
+        one_all_reduce=False,
     ),
     "from_config": Entry("from_config", {"max_norm": 1.0}, _configured),
 }

@@ -20,7 +20,10 @@ from optaxclip._step.accumulate import AccumulateState
 
 _ACCUMULATOR = KINDS[AccumulateState]
 # Hyperparameters that show optax.inject_hyperparams to be around a clipper.
-_CLIPPER_ARGUMENTS = {"max_norm", "max_value", "max_delta", "threshold", "clipping", "percentile"}
+_CLIPPER_ARGUMENTS = {
+    *("max_norm", "max_value", "max_delta", "max_ratio"),
+    *("threshold", "clipping", "percentile"),
+}
 
 
 @dataclasses.dataclass

@@ -57,6 +57,19 @@ def apart(leaves: T) -> T:
     return jax.tree.map(lax.optimization_barrier, leaves)
 
 
+def stored_once(leaf: jax.Array) -> jax.Array:
+    """`leaf`, as the one array that all its readers share. Subnormal numbers may become zero.
+
+    To measure an update, the CPU backend stores it. To apply it, it repeats the cheap product with
+    the learning rate, and so stores Adam's direction as well. It never repeats a division.
+    """
+
+    def over_one(x: jax.Array) -> jax.Array:
+        return x / jnp.where(jnp.isnan(x), x, jnp.ones_like(x))
+
+    return lax.platform_dependent(leaf, cpu=over_one, default=lambda x: x)
+
+
 def only_when(needed: jax.Array, compute: Callable[[], T]) -> T:
     """`compute()`, whose small result is replaced by ones on a CPU if it is not `needed`."""
     traced = jax.jit(compute)

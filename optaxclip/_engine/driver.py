@@ -61,10 +61,11 @@ def clipper(
         norms = view.measure(source)
         now = {limit.argument: view.expand(limit.per_group(plan, state.calls)) for limit in given}
         sizes, history = as_float(plan.sizes()), state.rule_state
+        steps, last = state.finite_steps, as_float(state.norm_before)
         verdicts = []
         for batch, norm in enumerate(norms):  # Only units come in more than one batch.
             param_norm = functools.partial(view.param_norm, batch)
-            seen = Measurement(as_float(norm.bounded), sizes, state.finite_steps, extra, param_norm)
+            seen = Measurement(as_float(norm.bounded), sizes, steps, extra, param_norm, last)
             chosen, history = rule.update(seen, history, **{key: now[key][batch] for key in now})
             verdicts.append(judge(norm, as_float(chosen), options.zero_nonfinite))
 

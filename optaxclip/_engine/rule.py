@@ -28,6 +28,7 @@ class Measurement:
     step: jax.Array
     extra: Mapping[str, Any]
     _measure_params: Callable[[], jax.Array] = dataclasses.field(repr=False)
+    _last_norm: jax.Array = dataclasses.field(repr=False)  # By group, and perhaps not finite.
 
     @property
     def param_norm(self) -> jax.Array:
@@ -54,6 +55,14 @@ def stateless(choose: Callable[..., ArrayLike]) -> Rule:
 
 
 FIXED = stateless(lambda m, max_norm: max_norm)
+
+
+@jax.jit
+def times(ratio: jax.Array, norm: jax.Array) -> jax.Array:
+    """The limit `ratio * norm`. If either is inf there is none, even where the other is zero."""
+    unlimited = jnp.isinf(ratio) | (jnp.isinf(norm) & ~jnp.isnan(ratio))
+    product = jnp.where(unlimited, 1, ratio) * jnp.where(unlimited, 1, norm)
+    return jnp.where(unlimited, jnp.inf, product)
 
 
 def first_state(rule: Rule, groups: int) -> Any:

@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 
 from optaxclip._engine.clip_state import ClipState, group_names, stored_name
+from optaxclip._methods.update_ratio import UpdateRatioState
 from optaxclip._plan.plan import WHOLE
 from optaxclip._step.accumulate import Accumulator
 from optaxclip._step.judge import SkipState
@@ -14,7 +15,10 @@ Role = Literal["clipper", "guard"]
 
 # Among metric keys, a role is known by the first of its fields.
 FIELDS: dict[Role, tuple[str, ...]] = {
-    "clipper": ("norm_before", "norm_after", "scale", "limit", "clip_rate", "nonfinite_steps"),
+    "clipper": (
+        *("norm_before", "norm_after", "scale", "limit"),
+        *("clip_rate", "nonfinite_steps", "ratio"),
+    ),
     "guard": (
         *("skipped_steps", "skipped", "consecutive", "norm"),
         *("nonfinite", "stepped", "steps", "micro_step"),
@@ -42,6 +46,9 @@ def read_clipper(state: ClipState) -> tuple[Reading, Any]:
         "nonfinite_steps": _copy(state.nonfinite_steps),
         "scale": _quotient(after, before),
     }
+    if isinstance(state.rule_state, UpdateRatioState):
+        floored = _copy(state.rule_state.floored_norm)
+        fields["ratio"] = before / jnp.where(before == 0, 1, floored)
     return Reading("clipper", stored_name(state.prefix), group_names(state), fields), ()
 
 

@@ -12,6 +12,7 @@ from jax.typing import ArrayLike
 from optaxclip._arrays.norms import vector_norm
 from optaxclip._base import checks
 from optaxclip._base.dtypes import as_float
+from optaxclip._engine.averages import catch_up
 from optaxclip._engine.driver import clipper
 from optaxclip._engine.options import Nonfinite, Options, Ord
 from optaxclip._engine.rule import Measurement, Rule
@@ -22,7 +23,8 @@ from optaxclip._plan.selection import Selector
 
 
 class AdaGCState(NamedTuple):
-    typical_norm: jax.Array  # The paper's gamma; zero until a non-zero norm has been seen.
+    # The paper's gamma. Zero until a non-zero norm has been seen, and negated while it catches up.
+    typical_norm: jax.Array
 
 
 def adagc(
@@ -42,8 +44,9 @@ def adagc(
 ) -> optax.GradientTransformationExtraArgs:
     """Clips each group to `ratio` times the moving average of its own clipped norms.
 
-    From Wang et al. 2025, arXiv 2502.11034. Here a zero gradient leaves the average alone, so a
-    leaf behind a zero-initialised layer is not silenced for good.
+    From Wang et al. 2025, arXiv 2502.11034. Here a zero gradient leaves the average alone, and an
+    average that falls ten times behind the norms catches up by 10% a step. So a leaf behind a
+    zero-initialised layer is not silenced for good.
 
     For the shared options, see `help(optaxclip)`.
 
@@ -74,7 +77,8 @@ def adagc(
     def update(
         m: Measurement, state: AdaGCState, max_norm: jax.Array
     ) -> tuple[jax.Array, AdaGCState]:
-        gamma = as_float(state.typical_norm)
+        stored = as_float(state.typical_norm)
+        gamma = jnp.abs(stored)
         warming, seeded = as_float(m.step) < as_float(warmup), gamma > 0
         total = vector_norm(m.norm, options.p)
         over = total > max_norm
@@ -85,6 +89,7 @@ def adagc(
         clipped = jnp.minimum(m.norm, limit)
         average = gamma + (1 - as_float(decay)) * (clipped - gamma)
         new = jnp.where(seeded, jnp.where(warming, jnp.minimum(gamma, clipped), average), clipped)
-        return limit, AdaGCState(jnp.where(clipped > 0, new, gamma))
+        new *= catch_up(m, stored, seeded & ~warming)
+        return limit, AdaGCState(jnp.where(clipped > 0, new, stored))
 
     return clipper(Rule(init, update), options, max_norm=max_norm)

@@ -13,7 +13,7 @@ from optaxclip._base import checks
 from optaxclip._base.dtypes import as_float
 from optaxclip._engine.driver import clipper
 from optaxclip._engine.options import Nonfinite, Options, Ord
-from optaxclip._engine.rule import Measurement, stateless
+from optaxclip._engine.rule import Measurement, stateless, times
 from optaxclip._engine.unit_view import each_unit
 from optaxclip._engine.view import EACH_GROUP
 from optaxclip._plan.grouping import LEAF, UNIT, Per
@@ -81,6 +81,4 @@ def adaptive_grad_clip(
 
 @jax.jit
 def _limit(clipping: jax.Array, param_norm: jax.Array, eps: ArrayLike) -> jax.Array:
-    unlimited = jnp.isinf(clipping)  # Kept out of the product, where a norm may be zero.
-    limit = jnp.where(unlimited, 1, clipping) * jnp.maximum(param_norm, as_float(eps))
-    return jnp.where(unlimited, jnp.inf, limit)
+    return times(clipping, jnp.maximum(param_norm, as_float(eps)))

@@ -13,9 +13,11 @@ from optaxclip._methods.autoclip import autoclip
 from optaxclip._methods.block_rms import clip_by_block_rms
 from optaxclip._methods.global_norm import clip_by_global_norm
 from optaxclip._methods.leaf_norm import clip_by_leaf_norm
+from optaxclip._methods.median import clip_by_median
 from optaxclip._methods.per_example import clip_per_example
 from optaxclip._methods.rolling_std import clip_by_rolling_std
 from optaxclip._methods.subtree_norm import clip_by_subtree_norm
+from optaxclip._methods.update_ratio import clip_by_update_ratio
 from optaxclip._methods.value import clip, clip_by_value
 from optaxclip._methods.zclip import zclip
 from optaxclip._plan.grouping import Preset
@@ -39,6 +41,8 @@ _ALGORITHMS: dict[str, Callable[..., optax.GradientTransformationExtraArgs]] = {
     "zclip": zclip,
     "adagc": adagc,
     "rolling_std": clip_by_rolling_std,
+    "median": clip_by_median,
+    "update_ratio": clip_by_update_ratio,
     "per_example": clip_per_example,
 }
 _ALIASES = {function.__name__: name for name, function in _ALGORITHMS.items() if name != "none"}
@@ -115,7 +119,7 @@ def _argument(key: str, value: Any) -> Any:
         return value
     if key in _WORDS:
         return word or value
-    if key == "include_current":
+    if key in ("include_current", "allow_growth"):
         return {"true": True, "false": False}.get(word, value)
     if key == "per" and word.upper() in Preset.__members__:
         return Preset[word.upper()]

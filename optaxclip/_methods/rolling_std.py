@@ -12,6 +12,7 @@ from jax.typing import ArrayLike
 from optaxclip._base import checks
 from optaxclip._base.dtypes import as_float
 from optaxclip._engine import windows
+from optaxclip._engine.averages import tiny_std
 from optaxclip._engine.driver import clipper
 from optaxclip._engine.options import Nonfinite, Options, Ord
 from optaxclip._engine.rule import Measurement, Rule
@@ -34,7 +35,9 @@ def clip_by_rolling_std(
     specs: Any = None,
     name: str = "clip",
 ) -> optax.GradientTransformationExtraArgs:
-    """Clips to `mean + sigma * max(std, 1e-6)` of the earlier norms, as Levanter does.
+    """Clips to `mean + sigma * std` of the earlier norms, as Levanter does.
+
+    `std` is at least 1e-6, or 1e-5 of the mean if that is less.
 
     For the shared options, see `help(optaxclip)`.
 
@@ -58,7 +61,7 @@ def clip_by_rolling_std(
 
     def update(m: Measurement, history: Window) -> tuple[jax.Array, Window]:
         mean, std = windows.mean_and_std(history, ddof=0)
-        limit = mean + as_float(sigma) * jnp.maximum(std, 1e-6)
+        limit = mean + as_float(sigma) * jnp.maximum(std, tiny_std(mean))
         ready = history.filled >= max(2, length // 2)
         return jnp.where(ready, limit, jnp.inf), windows.push(history, m.norm, m.norm > 0)
 

@@ -12,6 +12,7 @@ from jax.typing import ArrayLike
 from optaxclip._arrays.roots import safe_hypot, safe_sqrt
 from optaxclip._base import checks
 from optaxclip._base.dtypes import as_float
+from optaxclip._engine.averages import catch_up, tiny_std
 from optaxclip._engine.clip_state import keep_rows
 from optaxclip._engine.driver import clipper
 from optaxclip._engine.options import Nonfinite, Options, Ord
@@ -25,7 +26,7 @@ Mode = Literal["reciprocal", "mean", "max"]
 
 
 class ZClipState(NamedTuple):
-    norm_mean: jax.Array
+    norm_mean: jax.Array  # Negated while it is catching up.
     norm_std: jax.Array  # Not the variance, which overflows for norms above 1e19.
     norms_seen: jax.Array
 
@@ -49,7 +50,8 @@ def zclip(
 ) -> optax.GradientTransformationExtraArgs:
     """Clips spikes: norms more than `z_threshold` standard deviations above their moving mean.
 
-    From Kumar et al. 2025, arXiv 2504.02507.
+    From Kumar et al. 2025, arXiv 2504.02507. Here, statistics that fall ten times behind the norms
+    catch up by 10% a step, and the paper's epsilon shrinks with norms below 0.1.
 
     For the shared options, see `help(optaxclip)`.
 
@@ -59,10 +61,11 @@ def zclip(
         warmup: How many non-zero norms to gather first. Until then only `max_norm` applies.
         mode: What a spike is cut to: `mean + std * z_threshold**2 / z` (`"reciprocal"`), the mean
             (`"mean"`), or `mean + std * z_threshold` (`"max"`).
-        max_norm: A fixed limit on top. None for no such limit.
+        max_norm: A fixed limit on top, which is all that acts where the usual norm is above it.
+            None for no such limit.
         std_floor: The least standard deviation, as a share of the mean. The published rule (0)
-            takes a lasting rise in the norms for one endless spike, and its limit freezes. With
-            0.2, the limit follows a threefold rise in about 100 steps.
+            takes a lasting rise of less than tenfold for one endless spike, and its limit freezes.
+            With 0.2, the limit follows a threefold rise in about 100 steps.
 
     Examples:
         >>> tx = oc.zclip(warmup=2, mode="mean", max_norm=None)
@@ -84,12 +87,12 @@ def zclip(
     def update(
         m: Measurement, state: ZClipState, max_norm: jax.Array
     ) -> tuple[jax.Array, ZClipState]:
-        mean, std, seen = (as_float(field) for field in state)
-        z0, warming = as_float(z_threshold), seen < as_float(warmup)
+        stored, std, seen = (as_float(field) for field in state)
+        mean, z0, warming = jnp.abs(stored), as_float(z_threshold), seen < as_float(warmup)
         sigma = jnp.maximum(std, as_float(std_floor) * mean)
-        threshold = jnp.where(warming, jnp.inf, mean + z0 * (sigma + 1e-6))
+        threshold = jnp.where(warming, jnp.inf, mean + z0 * (sigma + tiny_std(mean)))
         spike = m.norm > threshold
-        one_over_z = (sigma + 1e-6) / jnp.where(spike, m.norm - mean, jnp.inf)
+        one_over_z = (sigma + tiny_std(mean)) / jnp.where(spike, m.norm - mean, jnp.inf)
         above = {"reciprocal": z0**2 * one_over_z, "mean": 0 * z0, "max": z0}[mode]
         limit = jnp.where(spike, mean + above * sigma, threshold)
 
@@ -99,7 +102,8 @@ def zclip(
         # Welford's update gives the warm-up its population variance.
         deviation = jnp.where(warming, safe_sqrt(1 - weight) * (x - mean), x - new_mean)
         new_std = safe_hypot(safe_sqrt(1 - weight) * std, safe_sqrt(weight) * deviation)
-        new = ZClipState(new_mean, new_std, optax.safe_increment(state.norms_seen))
+        lift, count = catch_up(m, stored, ~warming), optax.safe_increment(state.norms_seen)
+        new = ZClipState(lift * new_mean, jnp.abs(lift) * new_std, count)
         return jnp.minimum(limit, max_norm), keep_rows(m.norm > 0, new, state)
 
     options = Options(per, ord, stacked, include, exclude, nonfinite, specs, name)

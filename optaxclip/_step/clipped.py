@@ -24,6 +24,17 @@ def is_clipper_state(state: Any) -> bool:
     return isinstance(state, ClipState | ClipByValueState)
 
 
+def optimizer_state(optimizer: Any, params: Any) -> Any:
+    """Swapped arguments would train, but clip the updates in place of the gradients."""
+    state = optimizer.init(params)
+    if is_clipper_state(state):
+        raise TypeError(
+            "`optimizer` is a clipper. The order is with_clipping(optimizer, clipper), and "
+            "stabilize takes only the optimizer."
+        )
+    return state
+
+
 class Clipped(NamedTuple):
     grads: Any
     state: Any

@@ -13,7 +13,7 @@ from optaxclip._engine.source import Source
 from optaxclip._plan.grouping import Grouping
 from optaxclip._plan.plan import Plan
 from optaxclip._step import accumulate, loss_scale
-from optaxclip._step.clipped import clip, is_clipper_state
+from optaxclip._step.clipped import clip, optimizer_state
 from optaxclip._step.conditional import tentatively, update_if
 from optaxclip._step.judge import Judge, SkipState
 from optaxclip._step.keywords import Call, spell_checker
@@ -50,12 +50,8 @@ class Step:
 
     def init(self, params: Any) -> Any:
         plan = self.grouping.plan(params)
-        state = self.judge.init((self.clipper.init(params), self.optimizer.init(params)))
-        # Swapped arguments would train, but clip the updates in place of the gradients.
-        if is_clipper_state(state.inner_state[1]):
-            raise TypeError(
-                "`optimizer` is a clipper. The order is with_clipping(optimizer, clipper)."
-            )
+        inner = self.clipper.init(params), optimizer_state(self.optimizer, params)
+        state = self.judge.init(inner)
         if self.every != 1:
             window = accumulate.initial(plan, params, state, weighted=bool(self.weight_by))
             state = _MICRO_BATCH.init(window)

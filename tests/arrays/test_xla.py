@@ -43,6 +43,11 @@ def a_guard_stores_no_squares():
     assert compiled.memory_analysis().temp_size_in_bytes < 1e5
 
 
+def the_cap_stores_one_copy():
+    compiled = lowered_step(oc.stabilize(optax.adamw(1e-3)), {"a": (512, 512)}).compile()
+    assert compiled.memory_analysis().temp_size_in_bytes < 1.1 * 4 * 512**2
+
+
 def an_open_window_is_not_measured():
     tx, grads = oc.with_clipping(optax.identity(), 1.0, accumulate=2), np.ones(4, np.float32)
     text = jax.jit(tx.update).lower(grads, tx.init(grads)).compile().as_text()
@@ -115,6 +120,7 @@ TRICKS = [
     ("unshared", lambda leaf, factor: (leaf, factor), no_float32_copy_is_stored),
     ("unshared", only_factors_unshared, no_bfloat16_copy_is_stored),
     ("apart", lambda leaves: leaves, a_guard_stores_no_squares),
+    ("stored_once", lambda leaf: leaf, the_cap_stores_one_copy),
     ("only_when", lambda needed, compute: compute(), an_open_window_is_not_measured),
     ("concatenate_to_sum", jnp.concatenate, many_leaves_lose_no_precision),
     ("unfolded", lambda constants: constants, single_elements_keep_their_range),

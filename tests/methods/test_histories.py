@@ -16,6 +16,7 @@ RULES = [
     functools.partial(oc.zclip, warmup=5, max_norm=None),
     functools.partial(oc.adagc, warmup=5, max_norm=None),
     functools.partial(oc.clip_by_rolling_std, window=8),
+    functools.partial(oc.clip_by_median, 1.5, window=8),
 ]
 # Cached, so that the tests of one rule share its compiled programs.
 rules = pytest.mark.parametrize(
@@ -81,3 +82,47 @@ def test_zclip_takes_limits_by_group():
 def test_adagc_warms_up_on_the_finite_groups_together():
     updates, _ = once(oc.adagc(), {"a": f32(3), "b": f32(4), "c": f32(NAN)})
     close(updates, {"a": [0.6], "b": [0.8], "c": [NAN]})
+
+
+AVERAGES = [oc.adagc(), oc.zclip(), oc.zclip(max_norm=None, std_floor=0.1)]
+averages = pytest.mark.parametrize("tx", AVERAGES, ids=range(len(AVERAGES)))
+
+
+@averages
+@pytest.mark.parametrize("small_steps", [1, 30, 100, 250])
+@pytest.mark.parametrize("sparse", [False, True])
+def test_a_small_start_does_not_stall_a_group(tx, small_steps, sparse):
+    norms = noisy(460) * np.repeat(np.float32([1e-4, 0.5]), [small_steps, 460 - small_steps])
+    if sparse:
+        norms[1::2] = 0
+    norms[450] = 1e3
+    updates, _ = run(tx, norms)
+    assert (updates[440:450] >= 0.8 * norms[440:450]).all()
+    assert updates[450] < 0.8
+
+
+def test_adagc_catches_up_by_step_400_beside_another_leaf():
+    late = np.repeat(np.float32([1e-4, 0.5]), [1, 399])
+    updates, _ = run(oc.adagc(), {"late": late, "usual": np.full(400, 1.5, np.float32)})
+    close(updates["late"][-1], 0.5)
+
+
+@averages
+def test_a_burst_of_spikes_is_not_taken_for_a_new_level(tx):
+    norms = 0.1 * noisy(460)
+    norms[200:205] = 1e3
+    norms[210] = 1e3
+    assert run(tx, norms)[0].max() < 0.2
+
+
+@pytest.mark.parametrize(
+    "tx",
+    [oc.zclip(max_norm=None), oc.clip_by_rolling_std(), oc.clip_by_median(), oc.autoclip()],
+    ids=range(4),
+)
+def test_no_rule_has_a_scale_of_its_own(tx):
+    norms = np.float32([0.9, 1.1] * 50 + [10])
+    plain, _ = run(tx, norms)
+    assert plain[-1] < 2
+    for scale in (1e-8, 1e-25, 1e8):
+        close(run(tx, np.float32(scale) * norms)[0] / scale, plain)

@@ -35,6 +35,9 @@ KINDS = {
     "ratio": oc.with_clipping(optax.trace(0.5), 1.0, skip_ratio=3.0),
     "weighted": oc.with_clipping(optax.trace(0.5), 1.0, accumulate=3, weight_by="tokens"),
     "excluding": oc.with_clipping(optax.trace(0.5), 1.0, accumulate=3, exclude="stack"),
+    "median": oc.clip_by_median(window=4, per="flows_*"),
+    "update_ratio": oc.clip_by_update_ratio(0.5, allow_growth=True, per="flows_*"),
+    "stabilize": oc.stabilize(optax.trace(0.5)),
 }
 REPORTERS = KINDS | {
     "per_example": oc.clip_per_example(1.0, per="flows_*"),

@@ -1,0 +1,84 @@
+"""The update cap: a limit on the optimizer's step, in proportion to the weights."""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import optax
+from jax.typing import ArrayLike
+
+from optaxclip._base import checks
+from optaxclip._base.dtypes import as_float
+from optaxclip._engine.driver import clipper
+from optaxclip._engine.options import Nonfinite, Options, Ord
+from optaxclip._engine.rule import Measurement, Rule, times
+from optaxclip._plan.grouping import GLOBAL, Per
+from optaxclip._plan.leaves import Stacked
+from optaxclip._plan.limits import LimitLike
+from optaxclip._plan.selection import Selector
+
+
+class UpdateRatioState(NamedTuple):
+    """At the latest finite step."""
+
+    weight_norm: jax.Array
+    floored_norm: jax.Array  # The divisor of the metric `ratio`.
+    step_norm: jax.Array  # Of the update, after clipping.
+
+
+def clip_by_update_ratio(
+    max_ratio: LimitLike = 0.01,
+    *,
+    min_param_norm: ArrayLike = 1.0,
+    allow_growth: bool = False,
+    per: Per = GLOBAL,
+    ord: Ord = None,
+    stacked: Stacked = None,
+    include: Selector = None,
+    exclude: Selector = None,
+    nonfinite: Nonfinite = "propagate",
+    specs: Any = None,
+    name: str = "update",
+) -> optax.GradientTransformationExtraArgs:
+    """Clips each group's update to `max_ratio * max(norm of its weights, min_param_norm)`.
+
+    It goes after the optimizer, and `update` needs `params`. It does not suit an optimizer that
+    assumes its steps are taken whole: schedule-free, lookahead, or one with a line search.
+
+    For the shared options, see `help(optaxclip)`.
+
+    Args:
+        max_ratio: The largest ratio of update norm, learning rate included, to weight norm.
+        min_param_norm: The least weight norm, so that weights that start at zero can move.
+        allow_growth: Whether to add to the limit whatever the weights' norm grew by in the
+            previous step. Weights that head straight outward then gather speed. Those of a
+            network mostly turn, and gain little.
+
+    Examples:
+        >>> params = jnp.array([30.0, 40.0])
+        >>> tx = optax.chain(optax.sgd(1.0), oc.clip_by_update_ratio(0.01))
+        >>> updates, state = tx.update(jnp.array([0.0, 25.0]), tx.init(params), params)
+        >>> print(f"{updates[1]:.2f} {oc.metrics(state)['update/ratio']:.2f}")
+        -0.50 0.50
+    """
+    checks.in_range(min_param_norm, "min_param_norm", 0)
+    checks.choice(allow_growth, "allow_growth", (True, False))
+
+    def init(groups: int) -> UpdateRatioState:
+        return UpdateRatioState(*jnp.zeros((3, groups)))
+
+    def update(
+        m: Measurement, last: UpdateRatioState, max_ratio: jax.Array
+    ) -> tuple[jax.Array, UpdateRatioState]:
+        weights = m.param_norm
+        floored = jnp.maximum(weights, as_float(min_param_norm))
+        limit = times(max_ratio, floored)
+        if allow_growth:  # More growth than the last step explains has another cause.
+            growth = weights - as_float(last.weight_norm)
+            limit += jnp.where(growth > 0, jnp.minimum(growth, as_float(last.step_norm)), 0)
+        return limit, UpdateRatioState(weights, floored, jnp.minimum(m.norm, limit))
+
+    options = Options(per, ord, stacked, include, exclude, nonfinite, specs, name)
+    return clipper(Rule(init, update), options, max_ratio=max_ratio)

@@ -1,0 +1,109 @@
+"""The step with no limit to choose."""
+
+from __future__ import annotations
+
+import functools
+from typing import Any
+
+import jax
+import optax
+from jax.typing import ArrayLike
+
+from optaxclip._arrays import xla
+from optaxclip._base import checks
+from optaxclip._methods.global_norm import clip_by_global_norm
+from optaxclip._methods.median import clip_by_median
+from optaxclip._methods.update_ratio import clip_by_update_ratio
+from optaxclip._plan.grouping import GLOBAL, Per
+from optaxclip._plan.leaves import Stacked
+from optaxclip._plan.limits import OneLimit
+from optaxclip._plan.selection import Selector
+from optaxclip._step.accumulate import Every
+from optaxclip._step.assemble import with_clipping
+from optaxclip._step.clipped import optimizer_state
+
+
+def stabilize(
+    optimizer: optax.GradientTransformation,
+    *,
+    spike_ratio: ArrayLike | None = 2.0,
+    max_change: OneLimit = 0.005,
+    per: Per = GLOBAL,
+    stacked: Stacked = None,
+    accumulate: Every = 1,
+    weight_by: str | None = None,
+    skip_above: OneLimit = None,
+    skip_ratio: ArrayLike | None = None,
+    skip_sigma: ArrayLike | None = None,
+    exclude: Selector = None,
+    specs: Any = None,
+    name: str = "skip",
+) -> optax.GradientTransformationExtraArgs:
+    """Keeps a run alive through NaNs, bad batches and too high a learning rate.
+
+    It skips a step that is not finite, clips the gradient with `clip_by_median`, runs the
+    optimizer, and caps its update with `clip_by_update_ratio(allow_growth=True)`. An update that is
+    not finite becomes zero. The three stages report under `skip/`, `clip/` and `update/`.
+
+    `update` needs `params`. Its keywords, and the options from `accumulate` on, are those of
+    `with_clipping`.
+
+    Args:
+        optimizer: Any Optax optimizer. For a schedule-free one or a line search, turn the cap off.
+        spike_ratio: The largest gradient norm, as a multiple of the median of the last 50. None for
+            no limit.
+        max_change: The largest update, as a share of the norm of all the weights, or a schedule of
+            it. Weights whose norm grew in the previous step may move that much further. None for no
+            cap, and then `params` is optional.
+        per: The groups of the gradient clip. The cap is always global.
+        stacked: The nodes whose leaves hold scanned layers, for `per`.
+        exclude: Leaves that are frozen or are not gradients. The cap leaves them out too.
+
+    Examples:
+        >>> params = jnp.array([60.0, 80.0])
+        >>> tx = oc.stabilize(optax.sgd(1000.0))
+        >>> updates, state = tx.update(jnp.array([3.0, 4.0]), tx.init(params), params)
+        >>> print(f"{updates[0]:.2f} {updates[1]:.2f}")
+        -0.30 -0.40
+    """
+    checks.transformation(optimizer, "optimizer")
+    checks.ratio(spike_ratio, "spike_ratio")
+    if not callable(max_change):
+        checks.ratio(max_change, "max_change")
+    shared: dict[str, Any] = {"exclude": exclude, "specs": specs, "nonfinite": "zero"}
+    if max_change is None:
+        cap = clip_by_global_norm(None, name="update", **shared)
+    else:
+        cap = clip_by_update_ratio(max_change, allow_growth=True, **shared)
+    return with_clipping(
+        _capped(optimizer, cap),
+        clip_by_median(spike_ratio, per=per, stacked=stacked, specs=specs),
+        accumulate=accumulate,
+        weight_by=weight_by,
+        skip_above=skip_above,
+        skip_ratio=skip_ratio,
+        skip_sigma=skip_sigma,
+        exclude=exclude,
+        specs=specs,
+        name=name,
+    )
+
+
+def _capped(optimizer: optax.GradientTransformation, cap: Any) -> optax.GradientTransformation:
+    """`optax.chain(optimizer, cap)`, which stores one copy of the updates and not two."""
+
+    def init(params: Any) -> tuple[Any, Any]:
+        return optimizer_state(optimizer, params), cap.init(params)
+
+    @functools.wraps(optimizer.update)  # The step reads the keywords that the optimizer names.
+    def update(updates: Any, state: Any, params: Any = None, **extra: Any) -> tuple[Any, Any]:
+        own, last = state
+        inner = optax.with_extra_args_support(optimizer)
+        steps, own = inner.update(updates, own, params, **extra)
+        # A leaf that was passed through may hold subnormal numbers. Arithmetic leaves none.
+        plan, passed = cap.options.grouping.plan(steps), set(map(id, jax.tree.leaves(updates)))
+        stored = [x if id(x) in passed else xla.stored_once(x) for x in plan.take(steps)]
+        updates, last = cap.update(plan.put(steps, stored), last, params)
+        return updates, (own, last)
+
+    return optax.GradientTransformationExtraArgs(init, update)
