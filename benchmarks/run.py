@@ -9,7 +9,7 @@ import functools
 import os
 import platform
 import timeit
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import jax
 import numpy as np
@@ -30,6 +30,7 @@ class Case:
     alone: bool = False
     unclipped: optax.GradientTransformation = dataclasses.field(default_factory=lambda: adamw())
     calls: int = 1  # A whole window is timed, and the time is divided among its calls.
+    loss: Callable | None = None  # If given, the forward and backward passes are timed too.
 
 
 def adamw(*clippers: optax.GradientTransformation) -> optax.GradientTransformation:
@@ -63,6 +64,7 @@ def cases() -> Iterator[Case]:
     ours = {"value": adamw(oc.clip(0.01))}
     yield Case("transformer 35M, Optax's clip", big, adamw(optax.clip(0.01)), ours)
     yield from guarded_cases()
+    yield from stabilized_cases()
     for count in (13, 32, 128):
         shapes = trees.listed_flows(count)
         each = optax.partition(
@@ -89,6 +91,15 @@ def guarded_cases() -> Iterator[Case]:
         ):
             ours = {f"accumulate={calls}": oc.with_clipping(optimizer, 1.0, accumulate=calls)}
             yield Case(f"{title}, {name}", shapes, peer, ours, unclipped=optimizer, calls=calls)
+
+
+def stabilized_cases() -> Iterator[Case]:
+    peer = optax.apply_if_finite(adamw(optax.clip_by_global_norm(1.0)), 5)
+    ours = {"stabilize": oc.stabilize(adamw())}
+    yield Case("stabilized 35M", trees.transformer(), peer, ours)
+    for tokens in (128, 1024):
+        loss = functools.partial(trees.transformer_loss, count=tokens)
+        yield Case(f"stabilized 35M, {tokens} tokens", trees.transformer(), peer, ours, loss=loss)
 
 
 def ratio(top: list[float], bottom: list[float]) -> str:
@@ -156,7 +167,8 @@ def main(argv: list[str] | None = None) -> None:
                 {} if case.alone else {"none": case.unclipped}
             )
             options = {"alone": case.alone, "rounds": args.rounds, "compiles": args.compiles}
-            report(case, race(contenders, case.shapes, case.dtype, calls=case.calls, **options))
+            options |= {"calls": case.calls, "loss": case.loss}
+            report(case, race(contenders, case.shapes, case.dtype, **options))
     if args.only in "grouping":
         print()
         grouping_table()

@@ -26,17 +26,17 @@ def _shuffled(names: list[str]) -> list[str]:
 
 
 def _runner(
-    tx: optax.GradientTransformation, shapes: Shapes, dtype: str, alone: bool
+    tx: optax.GradientTransformation, shapes: Shapes, dtype: str, alone: bool, loss: Callable | None
 ) -> tuple[Callable[[], jax.stages.Compiled], Callable[[jax.stages.Compiled], None]]:
     """How to compile the donated step of `tx`, and how to run it once."""
     params = fill(shapes, dtype if alone else "float32")
-    grads = None if alone else fill(shapes, dtype)
+    grads = None if alone or loss else fill(shapes, dtype)
     carry = [params, tx.init(params)]
 
     def step(tree, state, grads):
         if alone:
             return tx.update(tree, state)
-        updates, state = tx.update(grads, state, tree)
+        updates, state = tx.update(jax.grad(loss)(tree) if loss else grads, state, tree)
         return optax.apply_updates(tree, updates), state
 
     def build() -> jax.stages.Compiled:
@@ -73,9 +73,13 @@ def race(
     rounds: int,
     compiles: int,
     calls: int = 1,
+    loss: Callable | None = None,
 ) -> dict[str, Result]:
-    """With `alone`, the step is just the transformation, and PyTorch joins if it is installed."""
-    runners = {name: _runner(tx, shapes, dtype, alone) for name, tx in contenders.items()}
+    """With `alone`, the step is just the transformation, and PyTorch joins if it is installed.
+
+    With `loss`, the step also takes its gradient.
+    """
+    runners = {name: _runner(tx, shapes, dtype, alone, loss) for name, tx in contenders.items()}
     results = {name: Result() for name in contenders}
     steps: dict[str, Callable[[], None]] = {}
     for _ in range(compiles):

@@ -5,6 +5,7 @@ import itertools
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 
 Shapes = dict[str, "Shapes | tuple[int, ...]"]
 
@@ -18,6 +19,27 @@ def transformer(width: int = 512, depth: int = 8) -> Shapes:
     block: Shapes = {name: _dense(width, width) for name in ("query", "key", "value", "out")}
     block |= {"up": _dense(width, 4 * width), "down": _dense(4 * width, width), "norm": (width,)}
     return {"embed": (38 * width, width)} | {f"blocks_{i}": block for i in range(depth)}
+
+
+def transformer_loss(params: dict, count: int) -> jax.Array:
+    """Next-token loss of that transformer on `count` fixed tokens, in sequences of 128."""
+
+    def dense(layer: dict, x: jax.Array) -> jax.Array:
+        return x @ layer["kernel"] + layer["bias"]
+
+    tokens = np.random.default_rng(0).integers(len(params["embed"]), size=(count // 128, 129))
+    x = params["embed"][tokens[:, :-1]]
+    for block in (params[f"blocks_{i}"] for i in range(len(params) - 1)):
+        normed = jax.nn.standardize(x) * (1 + block["norm"])
+        heads = (
+            dense(block[name], normed).reshape(*x.shape[:2], 8, -1)
+            for name in ("query", "key", "value")
+        )
+        mixed = jax.nn.dot_product_attention(*heads, is_causal=True)
+        x += dense(block["out"], mixed.reshape(x.shape))
+        x += dense(block["down"], jax.nn.gelu(dense(block["up"], jax.nn.standardize(x))))
+    logits = jax.nn.standardize(x) @ params["embed"].T
+    return optax.softmax_cross_entropy_with_integer_labels(logits, tokens[:, 1:]).mean()
 
 
 def resnet() -> Shapes:

@@ -1,8 +1,11 @@
 """The benchmark's command works. Nothing here is timed."""
 
+import jax
 import pytest
 
 import run as benchmark
+import trees
+from helpers import norm64
 
 pytestmark = pytest.mark.usefixtures("standard_promotion")
 
@@ -10,3 +13,10 @@ pytestmark = pytest.mark.usefixtures("standard_promotion")
 def test_the_benchmark_runs(capsys):
     benchmark.main(["--only", "10 stacked", "--rounds", "2", "--compiles", "1"])
     assert "| 10 stacked flows | subtree |" in capsys.readouterr().out
+
+
+def test_the_whole_step_has_a_gradient_for_every_leaf():
+    params = trees.fill(trees.transformer(width=8, depth=1), "float32")
+    grads = jax.jit(jax.grad(trees.transformer_loss), static_argnums=1)(params, 128)
+    del grads["blocks_0"]["key"]["bias"]  # The softmax cancels it.
+    assert all(norm64(leaf) > 0 for leaf in jax.tree.leaves(grads))
