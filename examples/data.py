@@ -1,10 +1,12 @@
 """Real data that needs no download."""
 
+import argparse
+import inspect
 from pydoc_data.topics import topics
 from typing import NamedTuple
 
 import numpy as np
-from sklearn.datasets import load_digits
+from sklearn.datasets import load_diabetes, load_digits
 
 LEVELS = 17  # A pixel of a digit is an integer from 0 to 16.
 
@@ -28,10 +30,30 @@ def digits() -> tuple[Split, Split, Split]:
     return train, validation, test
 
 
+def diabetes() -> tuple[tuple[np.ndarray, np.ndarray], ...]:
+    """Training (342) and test (100) patients: a one and ten standardized measurements, and a score.
+
+    This is scikit-learn's copy of the data of Efron, Hastie, Johnstone and Tibshirani 2004.
+    """
+    measured, scores = load_diabetes(return_X_y=True)
+    inputs = np.c_[np.ones(len(scores)), measured / measured.std(0)].astype(np.float32)
+    order = np.random.default_rng(0).permutation(len(scores))
+    return tuple(
+        (inputs[part], scores[part].astype(np.float32)) for part in np.split(order, [-100])
+    )
+
+
 def text() -> tuple[np.ndarray, np.ndarray]:
     """Training and test characters, as ASCII codes, from the help topics that ship with Python."""
-    pages = [
-        np.frombuffer(topics[key].encode("ascii", "ignore"), np.uint8) for key in sorted(topics)
-    ]
-    train = [page for index, page in enumerate(pages) if index % 10]
-    return np.concatenate(train).astype(np.int32), np.concatenate(pages[::10]).astype(np.int32)
+    return _hold_out([topics[key] for key in sorted(topics)])
+
+
+def code() -> tuple[np.ndarray, np.ndarray]:
+    """The same from the source of Python's `argparse`."""
+    return _hold_out(inspect.getsource(argparse).split("\n\n"))
+
+
+def _hold_out(pages: list[str]) -> tuple[np.ndarray, np.ndarray]:
+    codes = [np.frombuffer(page.encode("ascii", "ignore"), np.uint8) for page in pages]
+    train = [page for index, page in enumerate(codes) if index % 10]
+    return np.concatenate(train).astype(np.int32), np.concatenate(codes[::10]).astype(np.int32)

@@ -50,6 +50,18 @@ class Flow(nn.Module):
         return x, log_det
 
 
+class StackedFlow(nn.Module):
+    depth: int
+
+    @nn.compact
+    def __call__(self, x: jax.Array) -> tuple[jax.Array, jax.Array]:
+        layers = nn.scan(
+            Coupling, variable_axes={"params": 0}, split_rngs={"params": True}, length=self.depth
+        )
+        z, changes = layers(name="flows")(x, None)
+        return z, changes.sum(0)
+
+
 def bits_per_dim(model: nn.Module, params: dict, pixels: jax.Array, key: jax.Array) -> jax.Array:
     """An upper bound on the bits that code one pixel, by uniform dequantization."""
     squeeze = 0.98 / data.LEVELS

@@ -4,25 +4,21 @@ Each finished run is added to the results file, so an interrupted study resumes 
 """
 
 import argparse
+import functools
 import itertools
-import json
 import math
-import os
 import pathlib
-import threading
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
 
-import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
-from tqdm import tqdm
 
 import data
 import optaxclip as oc
-from flow import Coupling, bits_per_dim, make_step
+import sweep
+from flow import StackedFlow, bits_per_dim, make_step
 
 EACH_FLOW = {"per": "flows/*", "stacked": "flows"}
 METHODS = {
@@ -42,18 +38,7 @@ RATES = {"SGD": [0.003, 0.01, 0.03, 0.1, 0.3, 1.0], "Adam": [0.0003, 0.001, 0.00
 SETTINGS = ("depth", "optimizer", "method", "steps", "rate", "seed")
 
 
-class StackedFlow(nn.Module):
-    depth: int
-
-    @nn.compact
-    def __call__(self, x: jax.Array) -> tuple[jax.Array, jax.Array]:
-        layers = nn.scan(
-            Coupling, variable_axes={"params": 0}, split_rngs={"params": True}, length=self.depth
-        )
-        z, changes = layers(name="flows")(x, None)
-        return z, changes.sum(0)
-
-
+@functools.lru_cache(1)
 def make_run(depth: int, optimizer: str, method: str, steps: int) -> Callable:
     """One compiled program for every learning rate and seed."""
     model = StackedFlow(depth)
@@ -91,31 +76,9 @@ def make_run(depth: int, optimizer: str, method: str, steps: int) -> Callable:
     return run
 
 
-def load(path: pathlib.Path) -> dict[tuple, dict]:
-    lines = path.read_text().splitlines() if path.exists() else []
-    rows = [json.loads(line) for line in lines if line.endswith("}")]  # One may be cut short.
-    return {tuple(row[key] for key in SETTINGS): row for row in rows}
-
-
-def study(programs: list[tuple], seeds: int, path: pathlib.Path) -> dict[tuple, dict]:
-    done, lock = load(path), threading.Lock()
-    path.parent.mkdir(parents=True, exist_ok=True)
-
-    def finish(program: tuple) -> None:
-        run = make_run(*program)
-        for rate, seed in itertools.product(RATES[program[1]], range(seeds)):
-            if (settings := (*program, rate, seed)) not in done:
-                row = dict(zip(SETTINGS, settings, strict=True))
-                row |= {key: value.item() for key, value in run(rate, seed).items()}
-                with lock, path.open("a") as file:
-                    file.write("\n" + json.dumps(row))
-
-    pool = ThreadPoolExecutor(os.cpu_count())
-    try:
-        list(tqdm(pool.map(finish, programs), total=len(programs)))
-    finally:
-        pool.shutdown(wait=False, cancel_futures=True)
-    return load(path)
+def train_once(depth: int, optimizer: str, method: str, steps: int, rate: float, seed: int) -> dict:
+    scores = make_run(depth, optimizer, method, steps)(rate, seed)
+    return {key: value.item() for key, value in scores.items()}
 
 
 def summarize(by_rate: dict[float, list[dict]]) -> list[str]:
@@ -145,22 +108,27 @@ def main(argv: list[str] | None = None) -> None:
     parser.add_argument("--seeds", type=int, default=5)
     args = parser.parse_args(argv)
 
-    programs = list(itertools.product(args.depths, args.optimizers, args.methods, [args.steps]))
-    rows = study(programs, args.seeds, args.results)
-    for optimizer in args.optimizers:
-        print(f"\n{optimizer}, learning rates {', '.join(map(str, RATES[optimizer]))}\n")
-        print(
-            "| Layers | Method | Test bits/dim | Rate | Clip rate | At the lowest rate "
-            "| Diverged (by rate) |"
+    batches = [
+        [
+            dict(zip(SETTINGS, (depth, optimizer, method, args.steps, rate, seed), strict=True))
+            for rate, seed in itertools.product(RATES[optimizer], range(args.seeds))
+        ]
+        for depth, optimizer, method in itertools.product(
+            args.depths, args.optimizers, args.methods
         )
-        print("|---" * 7 + "|")
-        for depth, method in itertools.product(args.depths, args.methods):
-            program = (depth, optimizer, method, args.steps)
-            by_rate = {
-                rate: [rows[*program, rate, seed] for seed in range(args.seeds)]
-                for rate in RATES[optimizer]
-            }
-            print("|", " | ".join([str(depth), method, *summarize(by_rate)]), "|")
+    ]
+    runs: dict[tuple, dict[float, list[dict]]] = {}
+    for row in sweep.complete(args.results, batches, train_once):
+        by_rate = runs.setdefault((row["optimizer"], row["depth"], row["method"]), {})
+        by_rate.setdefault(row["rate"], []).append(row)
+    header = ["Layers", "Method", "Test bits/dim", "Rate", "Clip rate", "At the lowest rate"]
+    for optimizer in args.optimizers:
+        rows = [
+            [str(depth), method, *summarize(runs[optimizer, depth, method])]
+            for depth, method in itertools.product(args.depths, args.methods)
+        ]
+        print(f"\n{optimizer}, learning rates {', '.join(map(str, RATES[optimizer]))}\n")
+        print(sweep.table([*header, "Diverged (by rate)"], rows))
 
 
 if __name__ == "__main__":

@@ -16,12 +16,13 @@ import numpy as np
 import optax
 import orbax.checkpoint as ocp
 from jax.sharding import AxisType, NamedSharding
+from jax.typing import DTypeLike
 from tqdm import trange
 
 import data
 import optaxclip as oc
 
-VOCABULARY, WIDTH, LENGTH = 128, 64, 32
+VOCABULARY, LENGTH = 128, 32
 ACCUMULATE, EPOCH = 2, 125  # In micro-batches.
 
 # with_clipping always drops a micro-batch that holds a NaN. These differ on finite spikes.
@@ -34,20 +35,26 @@ METHODS = {
 
 
 class Layer(nn.Module):
+    dtype: DTypeLike
+
     @nn.compact
     def __call__(self, x: jax.Array, _: None) -> tuple[jax.Array, None]:
-        attend = nn.MultiHeadAttention(num_heads=2, dtype=jnp.bfloat16)
+        width, attend = x.shape[-1], nn.MultiHeadAttention(num_heads=2, dtype=self.dtype)
         x += attend(nn.LayerNorm()(x), mask=nn.make_causal_mask(x[..., 0]))
-        hidden = nn.gelu(nn.Dense(2 * WIDTH, dtype=jnp.bfloat16)(nn.LayerNorm()(x)))
-        return x + nn.Dense(WIDTH, dtype=jnp.bfloat16)(hidden), None
+        hidden = nn.gelu(nn.Dense(2 * width, dtype=self.dtype)(nn.LayerNorm()(x)))
+        return x + nn.Dense(width, dtype=self.dtype)(hidden), None
 
 
 class Transformer(nn.Module):
+    width: int = 64
+    dtype: DTypeLike = jnp.bfloat16
+
     @nn.compact
     def __call__(self, tokens: jax.Array) -> jax.Array:
-        x = nn.Embed(VOCABULARY, WIDTH)(tokens) + nn.Embed(LENGTH, WIDTH)(jnp.arange(LENGTH))
+        x = nn.Embed(VOCABULARY, self.width)(tokens)
+        x += nn.Embed(LENGTH, self.width)(jnp.arange(LENGTH))
         layers = nn.scan(Layer, variable_axes={"params": 0}, split_rngs={"params": True}, length=2)
-        x, _ = layers(name="layers")(x, None)
+        x, _ = layers(self.dtype, name="layers")(x, None)
         return nn.Dense(VOCABULARY)(nn.LayerNorm()(x))
 
 

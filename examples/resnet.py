@@ -1,6 +1,7 @@
 """Trains a normalizer-free ResNet in NNX on handwritten digits, with and without AGC."""
 
 import argparse
+from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
@@ -16,10 +17,10 @@ import optaxclip as oc
 class Block(nnx.Module):
     """A residual block that starts as the identity, in place of batch normalization."""
 
-    def __init__(self, width: int, rngs: nnx.Rngs):
+    def __init__(self, width: int, rngs: nnx.Rngs, conv: Callable):
         he = nnx.initializers.he_normal()
-        self.first = nnx.Conv(width, width, (3, 3), kernel_init=he, rngs=rngs)
-        self.second = nnx.Conv(width, width, (3, 3), kernel_init=he, rngs=rngs)
+        self.first = conv(width, width, (3, 3), kernel_init=he, rngs=rngs)
+        self.second = conv(width, width, (3, 3), kernel_init=he, rngs=rngs)
         self.gain = nnx.Param(jnp.zeros(()))
 
     def __call__(self, x: jax.Array) -> jax.Array:
@@ -27,9 +28,9 @@ class Block(nnx.Module):
 
 
 class ResNet(nnx.Module):
-    def __init__(self, depth: int, width: int, rngs: nnx.Rngs):
-        self.stem = nnx.Conv(1, width, (3, 3), rngs=rngs)
-        self.blocks = nnx.List(Block(width, rngs) for _ in range(depth))
+    def __init__(self, depth: int, width: int, rngs: nnx.Rngs, conv: Callable = nnx.Conv):
+        self.stem = conv(1, width, (3, 3), rngs=rngs)
+        self.blocks = nnx.List(Block(width, rngs, conv) for _ in range(depth))
         self.head = nnx.Linear(4 * width, 10, rngs=rngs)
 
     def __call__(self, pixels: jax.Array) -> jax.Array:
