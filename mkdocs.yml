@@ -5,6 +5,7 @@ theme:
   highlightjs: true
 nav:
   - index.md
+  - stabilize.md
   - choosing.md
   - grouping.md
   - training-step.md
@@ -13,6 +14,7 @@ nav:
   - sharding.md
   - migrating.md
   - examples.md
+  - study.md
   - flow-study.md
   - performance.md
   - api.md
