@@ -98,7 +98,7 @@ def picture(results: Results) -> Figure:
         OURS: {"color": "#0072B2", "linewidth": 2.8, "marker": "o", "markersize": 4},
     }
     rows, columns = len(results.optimizers), len(results.tasks)
-    figure = Figure(figsize=(max(6, 2.1 * columns), 2.5 * rows + 0.8), layout="constrained")
+    figure = Figure(figsize=(max(7.5, 2.1 * columns), 2.5 * rows + 0.8), layout="constrained")
     panels, lines = figure.subplots(rows, columns, squeeze=False), {}
     for case, axes in zip(results.cases, panels.T.flat, strict=True):
         best, untrained = results.span(case)
