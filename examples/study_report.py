@@ -51,13 +51,14 @@ def tables(results: Results) -> list[str]:
 
 
 def _regrets(results: Results) -> str:
-    def row(method: str) -> list[str]:
-        regret = np.array([results.regret(case, method) for case in results.cases])
+    def row(method: str, regret: np.ndarray) -> list[str]:
         by_task = regret.reshape(len(results.tasks), -1).mean(1)
         return [method, *(f"{x:.3f}" for x in (*by_task, regret.mean(), regret.min(1).mean()))]
 
+    found = {m: np.array([results.regret(c, m) for c in results.cases]) for m in results.methods}
+    found["best method at each rate"] = np.min(list(found.values()), 0)
     header = ["Mean regret", *results.tasks, "All", "All, at the best rate"]
-    return table(header, map(row, results.methods))
+    return table(header, itertools.starmap(row, found.items()))
 
 
 def _tuned(results: Results) -> str:

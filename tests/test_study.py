@@ -28,7 +28,10 @@ def test_regret_runs_from_the_best_run_to_no_progress():
     results = toy_results({"global 1": [[1, 2], [None, 99]], "stabilize": [[3, 3], [2, 2]]})
     close(results.regret(CASE, "global 1"), [0.125, 1])
     close(results.regret(CASE, "stabilize"), [0.5, 0.25])
-    assert "| stabilize | 0.375 | 0.375 | 0.250 |" in study_report.tables(results)[0]
+    assert study_report.tables(results)[0].splitlines()[-2:] == [
+        "| stabilize | 0.375 | 0.375 | 0.250 |",
+        "| best method at each rate | 0.188 | 0.188 | 0.125 |",
+    ]
 
 
 @pytest.mark.parametrize(("ours", "verdict"), [(1.6, "ahead"), (2.25, "level"), (2.4, "behind")])

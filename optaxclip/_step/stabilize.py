@@ -22,6 +22,9 @@ from optaxclip._step.accumulate import Every
 from optaxclip._step.assemble import with_clipping
 from optaxclip._step.clipped import optimizer_state
 
+# Smaller models, such as adapters, must move far for their size. See docs/study.md.
+MIN_PARAM_NORM = 30.0
+
 
 def stabilize(
     optimizer: optax.GradientTransformation,
@@ -42,8 +45,8 @@ def stabilize(
     """Keeps a run alive through NaNs, bad batches and too high a learning rate.
 
     It skips a step that is not finite, clips the gradient with `clip_by_median`, runs the
-    optimizer, and caps its update with `clip_by_update_ratio(allow_growth=True)`. An update that is
-    not finite becomes zero. The three stages report under `skip/`, `clip/` and `update/`.
+    optimizer, and caps its update with `clip_by_update_ratio`. An update that is not finite becomes
+    zero. The three stages report under `skip/`, `clip/` and `update/`.
 
     `update` needs `params`. Its keywords, and the options from `accumulate` on, are those of
     `with_clipping`.
@@ -53,8 +56,8 @@ def stabilize(
         spike_ratio: The largest gradient norm, as a multiple of the median of the last 50. None for
             no limit.
         max_change: The largest update, as a share of the norm of all the weights, or a schedule of
-            it. Weights whose norm grew in the previous step may move that much further. None for no
-            cap, and then `params` is optional.
+            it. A norm below 30 counts as 30, and weights whose norm grew in the previous step may
+            move that much further. None for no cap, and then `params` is optional.
         per: The groups of the gradient clip. The cap is always global.
         stacked: The nodes whose leaves hold scanned layers, for `per`.
         exclude: Leaves that are frozen or are not gradients. The cap leaves them out too.
@@ -74,7 +77,9 @@ def stabilize(
     if max_change is None:
         cap = clip_by_global_norm(None, name="update", **shared)
     else:
-        cap = clip_by_update_ratio(max_change, allow_growth=True, **shared)
+        cap = clip_by_update_ratio(
+            max_change, min_param_norm=MIN_PARAM_NORM, allow_growth=True, **shared
+        )
     return with_clipping(
         _capped(optimizer, cap),
         clip_by_median(spike_ratio, per=per, stacked=stacked, specs=specs),

@@ -35,16 +35,17 @@ def rough(seed, steps=80):
     return np.float32(rng.standard_normal(6)), np.float32(gradients)
 
 
-@pytest.mark.parametrize("rate", [1e-4, 3e-3, 100.0])
-def test_matches_the_step_in_float64(rate):
+@pytest.mark.parametrize(("rate", "spread"), [(1e-4, 1), (0.03, 1), (100.0, 1), (100.0, 50)])
+def test_matches_the_step_in_float64(rate, spread):
     start, gradients = rough(0)
+    start *= spread
     weights, momentum, seen, last, expected = np.float64(start), 0, [], np.inf, []
     for grads in np.float64(gradients):
         if np.isfinite(grads).all():
             recent, size = sorted(seen[-50:]), norm64(weights)
             clipped = clip64(grads, 2 * recent[(len(recent) - 1) // 2]) if seen else grads
             momentum = 0.9 * momentum + clipped
-            cap = 0.005 * max(size, 1) + max(size - last, 0)
+            cap = 0.005 * max(size, 30) + max(size - last, 0)
             weights, last = weights + clip64(-rate * momentum, cap), size
             seen.append(norm64(grads))
         expected.append(weights)
@@ -55,7 +56,7 @@ def test_matches_the_step_in_float64(rate):
 
 def test_under_adam_the_scale_of_the_loss_does_not_matter():
     start, gradients = rough(1)
-    tx = oc.stabilize(optax.adam(0.003, eps=0.0))
+    tx = oc.stabilize(optax.adam(0.1, eps=0.0))
     plain, _ = follow(tx, start, gradients)
     for scale in (1000, 0.001, 1e-12):
         close(follow(tx, start, np.float32(scale) * gradients)[0], plain, atol=1e-5)
@@ -77,22 +78,22 @@ def test_a_nonfinite_update_becomes_zero_and_is_counted(max_change):
 
 def test_the_cap_and_its_schedule_see_only_the_steps_that_are_taken():
     tx = oc.stabilize(optax.sgd(1e3), max_change=lambda step: 0.1 / (1 + step), accumulate=2)
-    updates, state = run(tx, f32(1, 1, NAN, 1, 1), 10.0)
-    close(updates, [0, -1, 0, 0, -0.5])
+    updates, state = run(tx, f32(1, 1, NAN, 1, 1), 100.0)
+    close(updates, [0, -10, 0, 0, -5])
     assert oc.metrics(state)["update/clip_rate"] == 1
 
 
 def test_per_groups_the_gradient_clip_and_not_the_cap():
     tx = oc.stabilize(optax.sgd(1e-3), per="layers/*", stacked="layers")
-    updates, state = run(tx, {"layers": f32([1, 1], [50, 1.5])}, {"layers": f32(3, 4)})
+    updates, state = run(tx, {"layers": f32([1, 1], [50, 1.5])}, {"layers": f32(30, 40)})
     close(updates["layers"][1], [-0.002, -0.0015])
-    close(oc.metrics(state)["update/ratio"], 0.0025 / 5)
+    close(oc.metrics(state)["update/ratio"], 0.0025 / 50)
 
 
 def test_excluded_leaves_are_neither_counted_nor_capped():
     tx = oc.stabilize(optax.identity(), max_change=0.1, exclude="amax")
-    updates, _ = once(tx, {"w": f32(8), "amax": f32(448)}, {"w": f32(2), "amax": f32(1e6)})
-    close(updates, {"w": [0.2], "amax": [448]})
+    updates, _ = once(tx, {"w": f32(8), "amax": f32(448)}, {"w": f32(40), "amax": f32(1e6)})
+    close(updates, {"w": [4], "amax": [448]})
 
 
 def test_the_options_of_the_step_reach_it():
