@@ -38,6 +38,10 @@ class Results:
         best, untrained = self.span(case)
         return np.minimum((self.losses(case, method) - best) / (untrained - best), 1).mean(1)
 
+    def lost(self, method: str) -> int:
+        """How many runs ended no better than the untrained model."""
+        return sum((self.losses(case, method) >= self.span(case)[1]).sum() for case in self.cases)
+
     def tuned(self, case: tuple, method: str) -> tuple[float, np.ndarray]:
         """The best rate, and each seed's loss there."""
         losses = self.losses(case, method)
@@ -53,11 +57,12 @@ def tables(results: Results) -> list[str]:
 def _regrets(results: Results) -> str:
     def row(method: str, regret: np.ndarray) -> list[str]:
         by_task = regret.reshape(len(results.tasks), -1).mean(1)
-        return [method, *(f"{x:.3f}" for x in (*by_task, regret.mean(), regret.min(1).mean()))]
+        means = (f"{x:.3f}" for x in (*by_task, regret.mean(), regret.min(1).mean()))
+        return [method, *means, str(results.lost(method)) if method in results.methods else "-"]
 
     found = {m: np.array([results.regret(c, m) for c in results.cases]) for m in results.methods}
     found["best method at each rate"] = np.min(list(found.values()), 0)
-    header = ["Mean regret", *results.tasks, "All", "All, at the best rate"]
+    header = ["Mean regret", *results.tasks, "All", "All, at the best rate", "Runs lost"]
     return table(header, itertools.starmap(row, found.items()))
 
 

@@ -28,9 +28,10 @@ def test_regret_runs_from_the_best_run_to_no_progress():
     results = toy_results({"global 1": [[1, 2], [None, 99]], "stabilize": [[3, 3], [2, 2]]})
     close(results.regret(CASE, "global 1"), [0.125, 1])
     close(results.regret(CASE, "stabilize"), [0.5, 0.25])
-    assert study_report.tables(results)[0].splitlines()[-2:] == [
-        "| stabilize | 0.375 | 0.375 | 0.250 |",
-        "| best method at each rate | 0.188 | 0.188 | 0.125 |",
+    assert study_report.tables(results)[0].splitlines()[2:] == [
+        "| global 1 | 0.562 | 0.562 | 0.125 | 2 |",
+        "| stabilize | 0.375 | 0.375 | 0.250 | 0 |",
+        "| best method at each rate | 0.188 | 0.188 | 0.125 | - |",
     ]
 
 
