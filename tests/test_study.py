@@ -83,7 +83,7 @@ def test_the_study_adds_only_what_is_missing(tmp_path, capsys):
 def test_a_task_learns(name):
     task = study.load(name, 0.1)
     run = study.make_run(task, "AdamW", study.stabilized)
-    assert run(0.01, 0, 1.0, study.BOTH) < 0.95 * study.untrained(task, 1)
+    assert run(0.1, 0, 1.0, study.BOTH) < 0.95 * study.untrained(task, 1)
 
 
 def test_the_fast_convolution_is_laxs():
