@@ -95,38 +95,38 @@ def main(argv: list[str] | None = None) -> float:
     train, _, test = data.digits()
     model = Flow(args.depth)
     params = model.init(jax.random.key(0), train.pixels[:1])["params"]
-    # The other methods do not report by flow, so a clipper with no limit watches for them.
+    # The other methods do not report by flow, so the monitor does that for them.
     by_flow = args.clip in ("none", "per-flow")
-    watcher = oc.clip_by_subtree_norm(None, per="flows_*", name="watch")
     tx = optax.chain(
-        optax.identity() if by_flow else watcher,
+        oc.monitor("flows_*", quiet=by_flow),
         CLIPPERS[args.clip],
         optax.adam(optax.cosine_decay_schedule(args.lr, args.steps)),
     )
     state = tx.init(params)
-    step, read = jax.jit(make_step(model, tx, jnp.asarray(train.pixels))), jax.jit(oc.metrics)
+    step = jax.jit(make_step(model, tx, jnp.asarray(train.pixels)))
 
     records = []
     for index in (bar := trange(args.steps, desc=args.clip)):
         params, state, loss = step(params, state, jax.random.key(index))
-        records.append(jax.device_get(read(state)))
+        records.append(oc.metrics(state) | {"loss": loss})
         bar.set_postfix_str(f"{loss:.3f} bits/dim", refresh=False)
 
-    report(records[-1], args.depth, "clip" if by_flow else "watch")
-    plot.history(records).savefig(args.plot)
+    tabulate(records[-1], args.depth, "clip/norm_before" if by_flow else "monitor/norm")
+    print(f"\n{oc.report(state)}")
+    plot.history(records, loss="loss").savefig(args.plot)
     bits = float(bits_per_dim(model, params, jnp.tile(test.pixels, (8, 1)), jax.random.key(0)))
     print(f"\ntest bits per dimension: {bits:.3f}\npicture: {args.plot}")
     return bits
 
 
-def report(last: dict, depth: int, name: str) -> None:
+def tabulate(last: dict, depth: int, norms: str) -> None:
     print(f"\n{'flow':<10}{'last norm':>10}{'clip rate':>11}")
     for flow in (f"flows_{index}" for index in range(depth)):
         # The flow's own rate, the mean of its leaves' (AGC) or the global one. Value has none.
         own = f"clip/clip_rate/{flow}/"
         rates = [last[key] for key in last if f"{key}/".startswith(own) or key == "clip/clip_rate"]
         shown = f"{sum(rates) / len(rates):.1%}" if rates else "-"
-        print(f"{flow:<10}{last[f'{name}/norm_before/{flow}']:>10.3f}{shown:>11}")
+        print(f"{flow:<10}{last[f'{norms}/{flow}']:>10.3f}{shown:>11}")
 
 
 if __name__ == "__main__":

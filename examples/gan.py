@@ -64,7 +64,7 @@ def main(argv: list[str] | None = None) -> tuple[float, float]:
     def create(inputs: int, outputs: int, clipper: optax.GradientTransformation) -> TrainState:
         model = Network(outputs)
         params = model.init(jax.random.key(inputs), jnp.zeros((1, inputs)))
-        tx = optax.chain(clipper, optax.adam(5e-4, b1=0.5))
+        tx = optax.chain(oc.monitor(quiet=True), clipper, optax.adam(5e-4, b1=0.5))
         return TrainState.create(apply_fn=model.apply, params=params, tx=tx)
 
     rule = oc.Rule(init=jnp.zeros, update=near_the_average)
@@ -83,9 +83,10 @@ def main(argv: list[str] | None = None) -> tuple[float, float]:
 
     for row in samples[:5].reshape(5, 8, 8).transpose(1, 0, 2).tolist():
         print("  ".join("".join(2 * " .:*#"[round(4 * x)] for x in line) for line in row))
-    for key, value in oc.metrics((generator.opt_state, critic.opt_state)).items():
-        if "clip_rate" in key:
-            print(f"{key}: {value:.1%}")
+    states = generator.opt_state, critic.opt_state
+    for key, value in oc.metrics(states, fields="clip_rate").items():
+        print(f"{key}: {value:.1%}")
+    print(*map(oc.report, states), sep="\n\n")
     after = distance(samples)
     print(
         f"Distance from a test digit to the nearest sample: {before:.2f} before, {after:.2f} after"

@@ -77,7 +77,9 @@ def make_batch(text: np.ndarray, index: int, size: int, corrupt: bool) -> dict:
     return {"inputs": rows[:, :-1], "targets": targets, "weights": weights, "mask": mask}
 
 
-def train(method: str, steps: int, stop: int, directory: pathlib.Path | None) -> tuple[float, dict]:
+def train(
+    method: str, steps: int, stop: int, directory: pathlib.Path | None, corrupt: bool
+) -> tuple[float, optax.OptState]:
     devices = jax.device_count()
     mesh = jax.make_mesh((devices,), ("devices",), (AxisType.Auto,))
     by_example, size = NamedSharding(mesh, jax.P("devices")), devices * -(-16 // devices)
@@ -88,7 +90,10 @@ def train(method: str, steps: int, stop: int, directory: pathlib.Path | None) ->
         return NamedSharding(mesh, jax.P(*[None] * (x.ndim - 1), "devices") if split else jax.P())
 
     adamw = optax.adamw(optax.cosine_decay_schedule(5e-3, steps // ACCUMULATE + 1))
-    tx = oc.with_clipping(adamw, accumulate=ACCUMULATE, weight_by="tokens", **METHODS[method])
+    monitor = oc.monitor(stacked="layers", quiet=True)
+    tx = oc.with_clipping(
+        adamw, accumulate=ACCUMULATE, weight_by="tokens", monitor=monitor, **METHODS[method]
+    )
     params = Transformer().init(jax.random.key(0), jnp.zeros((1, LENGTH), int))["params"]
     run = {"params": params, "opt_state": tx.init(params)}
     shardings = jax.tree.map(sharding_of, run)
@@ -117,13 +122,13 @@ def train(method: str, steps: int, stop: int, directory: pathlib.Path | None) ->
                 run = manager.restore(start, args=ocp.args.StandardRestore(run))
                 print(f"{method}: resuming after micro-batch {start}")
         for index in trange(start, stop, desc=method, leave=False):
-            batch = jax.device_put(make_batch(train_text, index, size, corrupt=True), by_example)
+            batch = jax.device_put(make_batch(train_text, index, size, corrupt), by_example)
             ends_epoch = (index + 1) % EPOCH == 0 or index + 1 == steps
             run = jax.block_until_ready(step(run, batch, ends_epoch))
             if manager and ((index + 1) % 200 == 0 or index + 1 == stop):
                 manager.save(index + 1, args=ocp.args.StandardSave(run))
     bits = jax.jit(loss_of)(run["params"], make_batch(test_text, 0, 512, corrupt=False))
-    return float(bits), oc.metrics(run["opt_state"])
+    return float(bits), run["opt_state"]
 
 
 def main(argv: list[str] | None = None) -> dict[str, float]:
@@ -134,15 +139,15 @@ def main(argv: list[str] | None = None) -> dict[str, float]:
     parser.add_argument(
         "--checkpoints", type=pathlib.Path, help="a folder to save to and resume from"
     )
+    parser.add_argument("--clean", action="store_true", help="corrupt no batch")
     args = parser.parse_args(argv)
 
     results = {}
     for method in args.methods:
-        results[method], report = train(
-            method, args.steps, args.stop or args.steps, args.checkpoints
+        results[method], state = train(
+            method, args.steps, args.stop or args.steps, args.checkpoints, not args.clean
         )
-        counts = f"{report['skip/steps']} steps, skipped {report['skip/skipped_steps']}"
-        print(f"{method:<6} test bits per character {results[method]:.3f}, {counts}")
+        print(f"--- {method}: test bits per character {results[method]:.3f}\n{oc.report(state)}\n")
     return results
 
 

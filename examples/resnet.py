@@ -63,7 +63,8 @@ def main(argv: list[str] | None = None) -> dict[str, list[float]]:
 
     train, _, test = data.digits()
     sgd = optax.sgd(optax.cosine_decay_schedule(args.lr, args.steps), momentum=0.9)
-    choices = {"none": sgd, "agc": optax.chain(oc.adaptive_grad_clip(0.02, exclude="head"), sgd)}
+    agc = optax.chain(oc.monitor(), oc.adaptive_grad_clip(0.02, exclude="head"), sgd)
+    choices = {"none": sgd, "agc": agc}
     accuracies: dict[str, list[float]] = {name: [] for name in choices}
     for name, tx in choices.items():
         for seed in range(args.seeds):
@@ -76,7 +77,8 @@ def main(argv: list[str] | None = None) -> dict[str, list[float]]:
             accuracies[name].append(accuracy)
             print(f"{name:<5} seed {seed}: last loss {loss:.3f}, test accuracy {accuracy:.1%}")
     stem_rate = oc.metrics(optimizer.opt_state)["clip/clip_rate/stem/kernel"]
-    print(f"In the last run, AGC clipped {stem_rate:.1%} of the stem's units.")
+    print(f"In the last run, AGC clipped {stem_rate:.1%} of the stem's units.\n")
+    print(oc.report(optimizer.opt_state))
     return accuracies
 
 

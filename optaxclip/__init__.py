@@ -22,7 +22,9 @@ from optaxclip._adopt.upgrade import upgrade_state
 from optaxclip._base.patterns import optional
 from optaxclip._engine.rule import Measurement, Rule
 from optaxclip._inspect.describe import describe
+from optaxclip._inspect.host_log import with_logging
 from optaxclip._inspect.metrics import metrics
+from optaxclip._inspect.report import Report, report
 from optaxclip._methods.adagc import adagc
 from optaxclip._methods.agc import adaptive_grad_clip
 from optaxclip._methods.autoclip import autoclip
@@ -32,6 +34,7 @@ from optaxclip._methods.functions import clip_backward, clip_grad_norm, clip_gra
 from optaxclip._methods.global_norm import clip_by_global_norm
 from optaxclip._methods.leaf_norm import clip_by_leaf_norm
 from optaxclip._methods.median import clip_by_median
+from optaxclip._methods.monitor import monitor
 from optaxclip._methods.per_example import clip_per_example
 from optaxclip._methods.rolling_std import clip_by_rolling_std
 from optaxclip._methods.subtree_norm import clip_by_subtree_norm
@@ -52,6 +55,7 @@ __all__ = [
     "LEAF",
     "UNIT",
     "Measurement",
+    "Report",
     "Rule",
     "adagc",
     "adaptive_grad_clip",
@@ -74,7 +78,9 @@ __all__ = [
     "from_config",
     "labels",
     "metrics",
+    "monitor",
     "optional",
+    "report",
     "skip_bad_steps",
     "stabilize",
     "tree_norm",
@@ -82,5 +88,6 @@ __all__ = [
     "upgrade_state",
     "where",
     "with_clipping",
+    "with_logging",
     "zclip",
 ]

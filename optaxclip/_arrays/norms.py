@@ -190,18 +190,20 @@ def _measure(leaves: list[jax.Array], routing: Routing, p: float) -> list[Norm]:
             redo, by_peaks if p > 2 else again, lambda: [Norm.of(_root(t, p)) for t in plain]
         )
 
-    def without_branch() -> list[Norm]:
+    def without_branch(leaves: list[jax.Array] = leaves) -> list[Norm]:
         if p > 2:
             return by_peaks()
         up, down = xla.unfolded((shift, 1 / shift))
         # These three sums should share a kernel, and so read each leaf once.
-        low, plain, high = (totals([f] * len(leaves), own_kernel=False) for f in (up, None, down))
+        low, plain, high = (
+            _totals(leaves, routing, p, [f] * len(leaves), False) for f in (up, None, down)
+        )
         sums = [_by_range(t, p, a, t, b) for a, t, b in zip(low, plain, high, strict=True)]
         return unscaled(sums, factors_for(plain))
 
     # Devices that took different branches would wait for each other's collectives for ever.
     if routing.is_split:
-        return without_branch()
+        return without_branch(xla.apart(leaves))
     return xla.branch_on_cpu(with_branch, without_branch)
 
 

@@ -40,16 +40,15 @@ _to_bfloat16.defjvps(lambda tangent, _, __: tangent.astype(jnp.bfloat16))
 def unshared(leaf: jax.Array, factor: jax.Array | None) -> tuple[jax.Array, jax.Array | None]:
     """`leaf, factor`, as inputs that have nothing in common with any other kernel's.
 
-    The CPU backend stores whatever two kernels both compute: a widened copy of a half-precision
-    leaf, or a factor broadcast to the leaf's size.
+    The CPU backend stores whatever two kernels both compute: the squares that Adam takes too, a
+    widened copy of a half-precision leaf, or a factor broadcast to the leaf's size. Two equal sums
+    over one leaf, such as a monitor's and a clipper's, are still merged.
     """
-    if factor is None and leaf.dtype.itemsize >= 4:
-        return leaf, factor
     return lax.optimization_barrier((leaf, factor))
 
 
 def apart(leaves: T) -> T:
-    """`leaves`, for a norm that must not share its squares.
+    """`leaves`, for sums that may share their squares with each other, but not with Adam.
 
     Where nothing rescales a gradient, Adam takes the same squares, and the CPU backend stores them.
     Each leaf has its own barrier, since a shared one would vary over all their mesh axes.
@@ -117,6 +116,20 @@ def pick_each(pick: Callable[[Any], T], indices: list[np.uint32]) -> list[T]:
     return lax.platform_dependent(cpu=unseen, default=lambda: each(indices))
 
 
+def unstack_last(array: jax.Array) -> list[jax.Array]:
+    """`jnp.unstack(array, axis=-1)`, from a few dozen distinct kernels and not one for each piece.
+
+    The array is first cut into rows that the CPU backend cannot tell apart.
+    """
+    count, width = array.shape[-1], 16
+    if count <= 2 * width:
+        return list(jnp.unstack(array, axis=-1))
+    padded = jnp.pad(array, [(0, 0)] * (array.ndim - 1) + [(0, -count % width)])
+    starts = list(np.arange(0, count, width, dtype=np.uint32))
+    rows = pick_each(lambda start: lax.dynamic_slice_in_dim(padded, start, width, -1), starts)
+    return [piece for row in rows for piece in jnp.unstack(row, axis=-1)][:count]
+
+
 @jax.custom_batching.custom_vmap
 def anywhere(flags: list[jax.Array]) -> jax.Array:
     """`any(flags)`, which stays one flag under `vmap`.
@@ -127,6 +140,27 @@ def anywhere(flags: list[jax.Array]) -> jax.Array:
 
 
 anywhere.def_vmap(lambda size, batched, flags: (anywhere(flags), False))
+
+
+def when_any(flag: jax.Array, act: Callable[..., None], *args: Any) -> None:
+    """`lax.cond(flag, act, skip, *args)`, for an `act` that calls the host. `args` are constants.
+
+    Under `vmap` that would call the host at every step, for each run. This acts only if any run's
+    flag is set, and once: each of `args` then has the runs on its leading axes.
+    """
+
+    @jax.custom_batching.custom_vmap
+    def once(flag: jax.Array, args: Any) -> None:
+        lax.cond(flag.any(), lambda: act(*args), lambda: None)
+
+    @once.def_vmap
+    def for_all_runs(size: int, batched: list[Any], *given: Any) -> tuple[None, None]:
+        def widen(x: jax.Array, has_runs: bool) -> jax.Array:
+            return x if has_runs else lax.broadcast(x, (size,))
+
+        return once(*jax.tree.map(widen, given, tuple(batched))), None
+
+    once(flag, args)
 
 
 def branch_on_cpu(with_branch: Callable[[], T], without_branch: Callable[[], T]) -> T:

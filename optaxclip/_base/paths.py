@@ -23,6 +23,11 @@ def _is_box(node: Any) -> bool:
     return hasattr(type(node), "get_metadata") or hasattr(type(node), "unbox")
 
 
+def unboxed(tree: Any) -> Any:
+    """`tree` with each box replaced by the one array in it."""
+    return jax.tree.map(lambda x: jax.tree.leaves(x)[0], tree, is_leaf=_is_box)
+
+
 def _path(keys: Sequence[Any]) -> Path:
     """Flattened dicts and Haiku pack several levels into one key; each counts as a level."""
     path: list[str] = []

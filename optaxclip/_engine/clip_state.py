@@ -20,6 +20,10 @@ class ClipState(NamedTuple):
 
     Names are the keys of dicts without leaves, which pass through `jit` and checkpoints. Their
     slashes keep `optax.tree.get` from finding them.
+
+    A step at which only some examples or units were zeroed counts as not finite, but the others
+    still count in the clip rate. The format has no field for that. So from the first such step,
+    `clipped_steps` is minus their number, and `clipped_fraction` is the rate itself.
     """
 
     prefix: dict[str, tuple[()]]  # {"clip/": ()}
@@ -39,6 +43,14 @@ class ClipState(NamedTuple):
         """What a schedule is given. It counts every step, as the learning rate's does."""
         return self.finite_steps[0] + self.nonfinite_steps[0]
 
+    def partial_steps(self, xp: Any = jnp) -> Any:
+        return xp.maximum(-self.clipped_steps, 0)
+
+    def clip_rate(self, xp: Any = jnp) -> Any:
+        fraction, whole = self.clipped_fraction, self.clipped_steps
+        steps = xp.maximum(self.finite_steps, 1).astype(fraction.dtype)
+        return xp.where(whole < 0, fraction, (whole.astype(fraction.dtype) + fraction) / steps)
+
 
 class Outcome(NamedTuple):
     """What one step did to each group."""
@@ -48,6 +60,7 @@ class Outcome(NamedTuple):
     limit: jax.Array | None
     finite: jax.Array
     clipped: jax.Array  # The share of the group that was scaled down.
+    any_finite: jax.Array | None = None  # If given, the figures are of the finite pieces only.
 
 
 def store_prefix(name: str) -> dict[str, tuple[()]]:
@@ -62,25 +75,32 @@ def signature(*names: str) -> jax.Array:
     return jnp.asarray(zlib.crc32("\n".join(names).encode()), jnp.uint32)
 
 
-def group_names(state: ClipState) -> list[str]:
+def group_names(state: Any) -> list[str]:
     if not isinstance(state.groups, dict):
         return []
     return sorted((key[1:] for key in state.groups), key=natural_order) or [WHOLE]
+
+
+def identity(options: Options, plan: Plan) -> dict[str, Any]:
+    """The fields that say whose state it is, and which group each row belongs to."""
+    # optax.tree_map_params takes the state of a leafless tree as a prefix of the real state. A
+    # leaf is a prefix of any set of names.
+    groups: Any = {f"/{group}": () for group in plan.names if group != WHOLE}
+    if not groups and options.per is not GLOBAL:
+        groups = jnp.zeros(len(plan.names), jnp.int32)
+    return {
+        "prefix": store_prefix(options.name),
+        "groups": groups,
+        "signature": signature(options.name, *plan.names),
+    }
 
 
 def initial(options: Options, plan: Plan, rule_state: Any, *, has_limit: bool) -> ClipState:
     def zeros(dtype: Any = float) -> jax.Array:
         return jnp.zeros(len(plan.names), dtype)
 
-    # optax.tree_map_params takes the state of a leafless tree as a prefix of the real state. A
-    # leaf is a prefix of any set of names.
-    groups: Any = {f"/{group}": () for group in plan.names if group != WHOLE}
-    if not groups and options.per is not GLOBAL:
-        groups = zeros(jnp.int32)
     return ClipState(
-        prefix=store_prefix(options.name),
-        groups=groups,
-        signature=signature(options.name, *plan.names),
+        **identity(options, plan),
         norm_before=zeros(),
         norm_after=zeros(),
         limit=zeros() if has_limit else None,
@@ -109,15 +129,19 @@ def outline(tree: Any) -> Any:
     return jax.tree.structure(tree), [jnp.shape(leaf) for leaf in jax.tree.leaves(tree)]
 
 
-def check(state: Any, plan: Plan, rule_state: Any, *, has_limit: bool) -> None:
-    require_type(state, ClipState)
+def require_groups(state: Any, rows: jax.Array, plan: Plan) -> None:
+    """`rows` is any of the state's arrays that has one entry for each group."""
     names = group_names(state) or [WHOLE]
-    if names != list(plan.names) or state.norm_before.shape != (len(names),):
+    if names != list(plan.names) or rows.shape != (len(names),):
         held, wanted = (abridge([n or "global" for n in ns]) for ns in (names, plan.names))
         raise foreign_state(
-            f"it has {state.norm_before.size} rows for the groups [{held}], but the gradients "
-            f"form [{wanted}]"
+            f"it has {rows.size} rows for the groups [{held}], but the gradients form [{wanted}]"
         )
+
+
+def check(state: Any, plan: Plan, rule_state: Any, *, has_limit: bool) -> None:
+    require_type(state, ClipState)
+    require_groups(state, state.norm_before, plan)
     if outline(state.rule_state) != outline(rule_state) or (state.limit is None) == has_limit:
         raise foreign_state("its history is that of another method or window")
 
@@ -140,6 +164,13 @@ def record(state: ClipState, outcome: Outcome, rule_state: Any) -> ClipState:
         "clipped_steps": count_if(state.clipped_steps, fraction >= 1),
         "clipped_fraction": jnp.where(fraction >= 1, fraction - 1, fraction),
     }
+    if outcome.any_finite is not None:
+        partial = count_if(state.partial_steps(), outcome.any_finite & ~outcome.finite)
+        rate, steps = state.clip_rate(), jnp.maximum(figures["finite_steps"] + partial, 1)
+        change = (outcome.clipped.astype(rate.dtype) - rate) / steps.astype(rate.dtype)
+        rate += jnp.where(outcome.any_finite, change, 0)
+        for field, value in (("clipped_steps", -partial), ("clipped_fraction", rate)):
+            figures[field] = jnp.where(partial > 0, value, figures[field])
     history = keep_rows(outcome.finite, rule_state, state.rule_state)
     return cast_like(state._replace(rule_state=history, **lax.stop_gradient(figures)), state)
 

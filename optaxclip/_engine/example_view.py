@@ -75,13 +75,19 @@ class ExampleView(View):
 
     def summarize(self, verdicts: list[Verdict]) -> Outcome:
         (verdict,) = verdicts
-        return Outcome(
-            norm_before=self._mean(verdict.norm.value),
-            norm_after=self._mean(verdict.norm_after),
-            limit=verdict.limit[0],
-            finite=self._sum(as_float(~verdict.finite)) == 0,
-            clipped=self._sum(as_float(verdict.clipped)) / self.count,
-        )
+        spoiled = self._sum(as_float(~verdict.finite))
+        counted, count, any_finite = jnp.asarray(True), as_float(self.count), None
+        if self.options.zero_nonfinite:  # A zeroed example is left out, unless all are.
+            any_finite = spoiled < self.count
+            counted = verdict.finite | ~any_finite[None]
+            count = jnp.where(any_finite, count - spoiled, count)[None]
+
+        def mean(norms: jax.Array) -> jax.Array:
+            return self._sum(jnp.where(counted, norms, 0) / count.astype(norms.dtype))
+
+        before, after = mean(verdict.norm.value), mean(verdict.norm_after)
+        clipped = self._sum(as_float(verdict.clipped)) / count.ravel()
+        return Outcome(before, after, verdict.limit[0], spoiled == 0, clipped, any_finite)
 
     def _sum(self, x: jax.Array) -> jax.Array:
         return mesh.psum(x.sum(0), self.across)

@@ -5,6 +5,7 @@ import math
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 from jax import lax
 
 from optaxclip._arrays import mesh
@@ -51,7 +52,8 @@ class UnitView(View):
         return self.plan.routing.restore_left_out(super().rescale(factors), self.grads)
 
     def summarize(self, verdicts: list[Verdict]) -> Outcome:
-        return _summarize(verdicts, self.routing, self.plan.routing, self.options.p)
+        options, routings = self.options, (self.routing, self.plan.routing)
+        return _summarize(verdicts, *routings, options.p, options.zero_nonfinite)
 
 
 @functools.partial(jax.jit, static_argnums=(1, 2))
@@ -60,9 +62,9 @@ def _expand(by_group: jax.Array, units: UnitRouting, groups: GroupRouting) -> li
     return units.stack([lax.broadcast_to_rank(x, slot.rank) for x, slot in by_leaf])
 
 
-@functools.partial(jax.jit, static_argnums=(1, 2, 3))
+@functools.partial(jax.jit, static_argnums=(1, 2, 3, 4))
 def _summarize(
-    verdicts: list[Verdict], units: UnitRouting, groups: GroupRouting, p: float
+    verdicts: list[Verdict], units: UnitRouting, groups: GroupRouting, p: float, zeroed: bool
 ) -> Outcome:
     figures = []
     for batch, verdict in zip(units.batches, lax.stop_gradient(verdicts), strict=True):
@@ -71,20 +73,28 @@ def _summarize(
             tuple(axis + 1 for axis in leaf.axes),
             tuple(axis for axis in leaf.across if axis not in unit.across),
         )
-        figures.append(_by_leaf(verdict, between_units, p))
+        figures.append(_by_leaf(verdict, between_units, p, zeroed))
     by_leaf = units.spread_results(figures)
-    ((before, after, spoiled, clipped),) = groups.collect(
+    ((before, after, spoiled, clipped, *finite),) = groups.collect(
         by_leaf, lambda rows: [row[:, 0] for row in rows]
     )
-    return Outcome(before, after, None, spoiled == 0, clipped)
+    return Outcome(before, after, None, spoiled == 0, clipped, finite[0] > 0 if zeroed else None)
 
 
-def _by_leaf(verdict: Verdict, over: Reduction, p: float) -> list[jax.Array]:
-    """Each leaf's norm before and after, and the shares of its units spoiled and clipped."""
+def _by_leaf(verdict: Verdict, over: Reduction, p: float, zeroed: bool) -> list[jax.Array]:
+    """Each leaf's norm before and after, and the shares of its units spoiled and clipped.
+
+    Units that were `zeroed` are left out, unless all were. The share of the others then comes last.
+    """
 
     def share(flags: jax.Array) -> jax.Array:
         count = max(math.prod(flags.shape[axis] for axis in over.axes), 1)
         return mesh.pmean(as_float(flags).sum(over.axes, keepdims=True) / count, over.across)
 
-    before, after = pool(verdict.norm, over, p), pool(Norm.of(verdict.norm_after), over, p)
-    return [before.value, after.value, share(~verdict.finite), share(verdict.clipped)]
+    norm, clipped, rest = verdict.norm, share(verdict.clipped), []
+    if zeroed:
+        rest = [finite := share(verdict.finite)]
+        norm = norm._replace(mantissa=jnp.where(verdict.finite | (finite == 0), norm.mantissa, 0))
+        clipped /= jnp.where(finite > 0, finite, 1)
+    before, after = pool(norm, over, p), pool(Norm.of(verdict.norm_after), over, p)
+    return [before.value, after.value, share(~verdict.finite), clipped, *rest]

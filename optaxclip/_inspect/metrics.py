@@ -1,21 +1,35 @@
 """Metric keys. Only this file knows how they are spelt: it writes them, and reads them back."""
 
-import re
+from __future__ import annotations
+
+import collections
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-import jax
-import jax.numpy as jnp
 import numpy as np
 
+from optaxclip._arrays import xla
+from optaxclip._base import checks
 from optaxclip._base.paths import natural_order
 from optaxclip._inspect.kinds import read
 from optaxclip._inspect.reading import FIELDS, Reading
 from optaxclip._plan.plan import WHOLE
 
+_ALL_FIELDS = list(dict.fromkeys(field for fields in FIELDS.values() for field in fields))
 
-def metrics(opt_state: Any) -> dict[str, jax.Array]:
-    """Finds every clipper in an optimizer state and reports on it, inside or outside `jit`.
+
+def metrics(
+    opt_state: Any, *, fields: str | Iterable[str] | None = None, groups: bool = True
+) -> dict[str, Any]:
+    """Finds every clipper, guard and monitor in an optimizer state, and gives their figures.
+
+    Outside `jit` it fetches them in one go, and returns NumPy scalars. Inside `jit`, each key that
+    is returned adds to the compile time, so with hundreds of groups ask only for what you need.
+
+    Args:
+        opt_state: Any tree that holds the state.
+        fields: Keep only these, such as `["norm_before", "skipped"]`.
+        groups: False drops the keys of single groups.
 
     Returns:
         Scalars under `<name>/<field>` for the global group and `<name>/<field>/<group>` for other
@@ -28,13 +42,25 @@ def metrics(opt_state: Any) -> dict[str, jax.Array]:
         >>> print(oc.metrics(state)["clip/norm_before"])
         5.0
     """
+    wanted = list(fields) if isinstance(fields, Iterable) and not isinstance(fields, str) else None
+    if wanted is None:
+        wanted = _ALL_FIELDS if fields is None else [str(fields)]
+    for field in wanted:
+        checks.choice(field, "fields", _ALL_FIELDS)
+    checks.choice(groups, "groups", (True, False))
     return {
         spell(reading.name, field, group): value
         for reading in read(opt_state)
-        if reading.groups
+        if reading.groups == [WHOLE] or (reading.groups and groups)
         for field, column in reading.fields.items()
-        for group, value in zip(reading.groups, jnp.unstack(column, axis=-1), strict=True)
+        if field in wanted
+        for group, value in zip(reading.groups, _by_group(column), strict=True)
     }
+
+
+def _by_group(column: Any) -> Iterable[Any]:
+    is_here = isinstance(column, np.ndarray)
+    return np.moveaxis(column, -1, 0) if is_here else xla.unstack_last(column)
 
 
 def spell(*parts: str) -> str:
@@ -42,41 +68,53 @@ def spell(*parts: str) -> str:
     return "/".join(part for part in parts if part != WHOLE)
 
 
-def from_records(records: Iterable[Mapping[str, Any]]) -> list[Reading]:
-    """The readings behind one `metrics` dict for each step, as NumPy arrays of steps by groups.
+def parse(keys: Iterable[Any]) -> list[Reading]:
+    """The readings behind some metric keys, with a key for each group in place of each array.
 
-    A step that lacks a key shows NaN. A field is left out unless some step has it for each group.
+    A field is left out unless every group has it. Keys that only resemble metrics are ignored.
     """
-    rows: list[Any] = list(records)
-    if not all(isinstance(row, Mapping) for row in rows):
-        raise TypeError(
-            "`records` must be a list with one oc.metrics(opt_state) dict for each step."
-        )
-    rows, keys = jax.device_get(rows), {key for row in rows for key in row}
     readings = []
-    for role, known in FIELDS.items():
-        for name, groups in _owners(keys, known[0]).items():
-            columns = {field: [spell(name, field, group) for group in groups] for field in known}
+    for name, owned in _owners([key for key in keys if isinstance(key, str)]).items():
+        for role, known in FIELDS.items():
+            groups = sorted(owned.get(known[0], ()), key=natural_order)
             fields = {
-                field: np.stack([_series(rows, key) for key in column], axis=-1)
-                for field, column in columns.items()
-                if keys.issuperset(column)
+                field: [owned[field][group] for group in groups]
+                for field in known
+                if groups and owned.get(field, {}).keys() >= set(groups)
             }
-            readings.append(Reading(role, name, groups, fields))
+            # A lone "train/skipped_steps" or "grad/norm" is the caller's own.
+            ours = {
+                "clipper": bool(groups),
+                "guard": groups == [WHOLE] and "skipped" in fields,
+                "monitor": bool(groups) and (groups != [WHOLE] or name.startswith("monitor")),
+            }
+            if ours[role]:
+                readings.append(Reading(role, name, groups, fields))
+                break
     return readings
 
 
-def _owners(keys: set[str], field: str) -> dict[str, list[str]]:
-    """The names that report `field`, each with its groups, all in natural order."""
-    owners: dict[str, list[str]] = {}
-    for key in sorted(keys, key=natural_order):
-        if match := re.fullmatch(f"(.+?)/{field}(?:/(.+))?", key, re.DOTALL):
-            owners.setdefault(match[1], []).append(match[2] or WHOLE)
-    return {name: sorted(groups, key=natural_order) for name, groups in owners.items()}
+def _owners(keys: list[str]) -> dict[str, dict[str, Mapping[str, str]]]:
+    """Keys by name, field and group, with the names in natural order.
+
+    A name or a group may itself hold a field's word. The reading that gives its name the most
+    fields wins, and the earliest of those.
+    """
+    ways = {key: _splits(key) for key in keys}
+    pairs = {(name, field) for splits in ways.values() for name, field, _ in splits}
+    counts = collections.Counter(name for name, _ in pairs)
+    owners: dict[str, Any] = {}
+    for key, splits in ways.items():
+        if splits:
+            name, field, group = max(splits, key=lambda split: counts[split[0]])
+            owners.setdefault(name, {}).setdefault(field, {})[group] = key
+    return {name: owners[name] for name in sorted(owners, key=natural_order)}
 
 
-def _series(rows: list[Mapping[str, Any]], key: str) -> np.ndarray:
-    values = [row.get(key, np.nan) for row in rows]
-    if any(np.ndim(value) for value in values):
-        raise ValueError(f"In `records`, {key} is not a scalar. Pick one replica of the state.")
-    return np.array(values, float)
+def _splits(key: str) -> list[tuple[str, str, str]]:
+    parts = key.split("/")
+    return [
+        ("/".join(parts[:index]), part, "/".join(parts[index + 1 :]))
+        for index, part in enumerate(parts)
+        if index and part in _ALL_FIELDS
+    ]

@@ -1,88 +1,114 @@
-"""What one clipper or guard has to say, as arrays by group and not yet as metric keys."""
+"""What one clipper, guard or monitor has to say, as arrays by group and not yet as metric keys.
+
+A reader works on NumPy arrays on the host, and on JAX's inside `jit`.
+"""
 
 from typing import Any, Literal, NamedTuple
 
-import jax
-import jax.numpy as jnp
+import numpy as np
 
 from optaxclip._engine.clip_state import ClipState, group_names, stored_name
+from optaxclip._methods.monitor import MonitorState
 from optaxclip._methods.update_ratio import UpdateRatioState
 from optaxclip._plan.plan import WHOLE
 from optaxclip._step.accumulate import Accumulator
 from optaxclip._step.judge import SkipState
 
-Role = Literal["clipper", "guard"]
+Role = Literal["clipper", "guard", "monitor"]
 
-# Among metric keys, a role is known by the first of its fields.
+# The fields that become metrics. Among metric keys, a role is known by the first of its fields.
 FIELDS: dict[Role, tuple[str, ...]] = {
     "clipper": (
-        *("norm_before", "norm_after", "scale", "limit"),
-        *("clip_rate", "nonfinite_steps", "ratio"),
+        *("norm_before", "norm_after", "limit", "clip_rate"),
+        *("nonfinite_steps", "scale", "ratio"),
     ),
     "guard": (
         *("skipped_steps", "skipped", "consecutive", "norm"),
         *("nonfinite", "stepped", "steps", "micro_step"),
     ),
+    "monitor": ("norm", "ratio"),
 }
 
 
 class Reading(NamedTuple):
+    """Arrays have the groups on the last axis, after any of runs or steps."""
+
     role: Role
     name: str
     groups: list[str]  # In natural order. A guard has only `WHOLE`.
-    fields: dict[str, Any]  # Arrays with the groups on the last axis, after any of runs or steps.
+    fields: dict[str, Any]
+    details: Any = None  # What only `report` reads: a dict like `fields`.
+
+    @property
+    def is_cap(self) -> bool:
+        """Whether it limits the optimizer's update. Without a limit, only its name says so."""
+        return self.role == "clipper" and ("ratio" in self.fields or self.name == "update")
 
 
-def read_clipper(state: ClipState) -> tuple[Reading, Any]:
-    """Like every reader, this returns its reading and the part of the state that it left unread."""
-    fraction = _copy(state.clipped_fraction)
-    clipped = _copy(state.clipped_steps).astype(fraction.dtype) + fraction
-    before, after = _copy(state.norm_before), _copy(state.norm_after)
+def trim_clipper(state: ClipState) -> tuple[ClipState, Any]:
+    """Like the other trimmers: the small part that is read, and the state that it wraps."""
+    is_cap = isinstance(state.rule_state, UpdateRatioState)
+    return state if is_cap else state._replace(rule_state=None), ()
+
+
+def read_clipper(state: ClipState, xp: Any) -> Reading:
+    before, after = state.norm_before, state.norm_after
+    same = after == before  # Then the scale is 1, even at 0 or inf. It is 0 if a NaN was zeroed.
     fields = {
         "norm_before": before,
         "norm_after": after,
-        **({} if state.limit is None else {"limit": _copy(state.limit)}),
-        "clip_rate": clipped / jnp.maximum(_copy(state.finite_steps), 1).astype(fraction.dtype),
-        "nonfinite_steps": _copy(state.nonfinite_steps),
-        "scale": _quotient(after, before),
+        **({} if state.limit is None else {"limit": state.limit}),
+        "clip_rate": state.clip_rate(xp),
+        "nonfinite_steps": state.nonfinite_steps,
+        "scale": xp.where(same, 1, after) / xp.where(same | (after == 0), 1, before),
     }
-    if isinstance(state.rule_state, UpdateRatioState):
-        floored = _copy(state.rule_state.floored_norm)
-        fields["ratio"] = before / jnp.where(before == 0, 1, floored)
-    return Reading("clipper", stored_name(state.prefix), group_names(state), fields), ()
+    if state.rule_state is not None:
+        fields["ratio"] = before / xp.where(before == 0, 1, state.rule_state.floored_norm)
+    details = {"steps": state.finite_steps + state.nonfinite_steps}
+    details["rated_steps"] = state.finite_steps + state.partial_steps(xp)
+    return Reading("clipper", stored_name(state.prefix), group_names(state), fields, details)
 
 
-def read_guard(state: SkipState) -> tuple[Reading, Any]:
+def trim_guard(state: SkipState) -> tuple[SkipState, Any]:
+    window, inside = None, state.inner_state
+    if isinstance(inside, Accumulator):
+        guard, wrapped = trim_guard(inside.inner_opt_state)
+        window, inside = inside._replace(acc_grads=None, inner_opt_state=guard), wrapped
+    return state._replace(history=None, inner_state=window), inside
+
+
+def read_guard(state: SkipState, xp: Any) -> Reading:
     """With accumulation, the guard on micro-batches and the guard on steps report as one."""
-    window = state.inner_state if isinstance(state.inner_state, Accumulator) else None
+    window = state.inner_state
     guards = [state] if window is None else [state, window.inner_opt_state]
     outer, inner = guards[0], guards[-1]
-    streaks = jnp.stack([_copy(guard.consecutive_skips) for guard in guards])
-    totals = jnp.stack([_copy(guard.skipped_steps) for guard in guards])
-    stepped = (streaks[-1] == 0) & (_copy(inner.steps_seen) > 0)
-    micro_step = jnp.zeros_like(totals[0]) if window is None else _copy(window.mini_step)
+    streaks = xp.stack([guard.consecutive_skips for guard in guards])
+    totals = xp.stack([guard.skipped_steps for guard in guards])
+    stepped = (streaks[-1] == 0) & (inner.steps_seen > 0)
+    micro_step = xp.zeros_like(totals[0]) if window is None else window.mini_step
     if window is not None:  # The latest call must also have closed a window.
-        stepped &= (micro_step == 0) & ((streaks[0] == 0) | (_copy(window.acc_loss) == 1))
-    figures = {
-        "norm": jnp.where(streaks[0] > 0, _copy(outer.last_norm), _copy(inner.last_norm)),
-        "skipped": (streaks > 0).any(0).astype(jnp.int32),
-        "skipped_steps": totals.sum(0, jnp.int32),
-        "consecutive": streaks.sum(0, jnp.int32),
-        "nonfinite": (~jnp.isfinite(_copy(outer.last_norm))).astype(jnp.int32),
-        "stepped": stepped.astype(jnp.int32),
-        "steps": _copy(inner.steps_seen) - totals[-1],
+        stepped &= (micro_step == 0) & ((streaks[0] == 0) | (window.acc_loss == 1))
+    fields = {
+        "norm": xp.where(streaks[0] > 0, outer.last_norm, inner.last_norm),
+        "skipped": (streaks > 0).any(0).astype(xp.int32),
+        "skipped_steps": totals.sum(0, xp.int32),
+        "consecutive": streaks.sum(0, xp.int32),
+        "nonfinite": (~xp.isfinite(outer.last_norm)).astype(xp.int32),
+        "stepped": stepped.astype(xp.int32),
+        "steps": inner.steps_seen - totals[-1],
         "micro_step": micro_step,
     }
-    fields = {field: jnp.expand_dims(figure, -1) for field, figure in figures.items()}
-    return Reading("guard", stored_name(inner.prefix), [WHOLE], fields), inner.inner_state
+    details = {"calls": outer.steps_seen, "dropped": totals[:-1].sum(0, xp.int32)}
+    fields, details = ({key: x[key][..., None] for key in x} for x in (fields, details))
+    return Reading("guard", stored_name(inner.prefix), [WHOLE], fields, details)
 
 
-def _quotient(after: jax.Array, before: jax.Array) -> jax.Array:
-    """1 if they are equal, even at 0 or inf. And 0 if a non-finite group was zeroed."""
-    same = after == before
-    return jnp.where(same, 1, after) / jnp.where(same | (after == 0), 1, before)
-
-
-def _copy(field: Any) -> jax.Array:
-    """A copy, which outlives a donated state, of an array that NNX may have boxed."""
-    return jnp.array(jax.tree.leaves(field)[0])
+def read_monitor(state: MonitorState, xp: Any) -> Reading:
+    norm, fields = state.latest_norm, {}
+    if state.shown:
+        fields["norm"] = norm
+        if state.weight_norm is not None:
+            fields["ratio"] = norm / xp.where(norm == 0, 1, state.weight_norm)
+    details = {key: x for key, x in state._asdict().items() if np.shape(x) == norm.shape}
+    details |= {"calls": state.calls_seen[..., None], "spoiled": state.spoiled_calls[..., None]}
+    return Reading("monitor", stored_name(state.prefix), group_names(state), fields, details)

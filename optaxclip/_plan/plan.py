@@ -83,6 +83,10 @@ class Plan:
         """`target` with its selected leaves replaced by those of `source`."""
         return self.put(target, self.take(source, measured=False))
 
+    def only_selected(self, tree: Any) -> Any:
+        """`tree` with None in place of the float and complex leaves that are not selected."""
+        return self.left_out.put(tree, [None] * len(self.left_out.groups))
+
     def take_params(self, params: Any, grads: Sequence[jax.Array]) -> list[jax.Array]:
         """The parameters that belong to the selected gradients."""
         if params is None:

@@ -57,12 +57,12 @@ class Mean(NamedTuple):
 
 
 def initial(plan: Plan, params: Any, inner_state: Any, *, weighted: bool) -> Accumulator:
-    watched = plan.left_out.put(params, [None] * len(plan.left_out.groups))
     state = AccumulateState(
         mini_step=jnp.zeros((), jnp.int32),
         gradient_step=jnp.zeros((), jnp.int32),
         acc_grads=jax.tree.map(
-            lambda x: jnp.zeros_like(widen(x)) if is_inexact(x) else None, watched
+            lambda x: jnp.zeros_like(widen(x)) if is_inexact(x) else None,
+            plan.only_selected(params),
         ),
         acc_loss=jnp.zeros((), float),
         inner_opt_state=inner_state,

@@ -9,6 +9,8 @@ from jax.typing import ArrayLike
 
 from optaxclip._base import checks
 from optaxclip._methods import by_name
+from optaxclip._methods.monitor import Monitor
+from optaxclip._methods.monitor import monitor as make_monitor
 from optaxclip._plan.grouping import GLOBAL, Grouping
 from optaxclip._plan.limits import OneLimit
 from optaxclip._plan.selection import Selector
@@ -27,13 +29,15 @@ def with_clipping(
     skip_ratio: ArrayLike | None = None,
     skip_sigma: ArrayLike | None = None,
     exclude: Selector = None,
+    monitor: optax.GradientTransformation | bool | None = None,
     specs: Any = None,
     name: str = "skip",
 ) -> optax.GradientTransformationExtraArgs:
     """Joins a clipper and an optimizer in the safe order.
 
-    The order is: unscale, drop a bad micro-batch, accumulate, skip a bad step, clip, optimize. The
-    optimizer never takes a step on a gradient that is not finite or whose square overflows.
+    The order is: unscale, monitor, drop a bad micro-batch, accumulate, skip a bad step, clip,
+    optimize. The optimizer never takes a step on a gradient that is not finite or whose square
+    overflows.
 
     `update` takes these keywords, which may be traced. Only `value` goes on to the optimizer.
 
@@ -56,8 +60,10 @@ def with_clipping(
             `skip_bad_steps`.
         exclude: Leaves that are frozen or are not gradients. They are not unscaled, watched or
             accumulated. The clipper sees zeros there, and the optimizer the latest value.
-        specs: Inside `shard_map` or `pmap`, how the gradients are split. A clipper that is passed
-            ready-made needs its own as well.
+        monitor: An `oc.monitor(...)`, or True for a quiet one on each leaf. It sees every call,
+            skipped ones too, so that `report` can name the layer and the call.
+        specs: Inside `shard_map` or `pmap`, how the gradients are split. A clipper or monitor that
+            is passed ready-made needs its own as well.
         name: The prefix of the guard's metrics.
 
     Examples:
@@ -80,5 +86,16 @@ def with_clipping(
         Grouping(GLOBAL, None, None, exclude, specs),
         accumulate if callable(accumulate) else checks.integer(accumulate, "accumulate", 1),
         weight_by,
+        choose_monitor(monitor, specs=specs),
     )
     return optax.GradientTransformationExtraArgs(step.init, step.update)
+
+
+def choose_monitor(given: Any, **shared: Any) -> Monitor | None:
+    if given is True:
+        return make_monitor(quiet=True, **shared)
+    if given is None or given is False:
+        return None
+    if not isinstance(given, Monitor):
+        raise TypeError(f"`monitor` must be oc.monitor(...), True or None; got {given!r}.")
+    return given

@@ -7,7 +7,6 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from optaxclip._arrays import xla
 from optaxclip._arrays.norms import measure, vector_norm
 from optaxclip._arrays.routing import LEFT_OUT
 from optaxclip._base.dtypes import as_float
@@ -53,7 +52,7 @@ def clip(
     known = _measured_by(clipper.options, plan, grads) if is_ours else set()
     rest = plan.only(position for position in plan.groups if position not in known)
     (whole,) = source.norms(
-        rest, lambda leaves: measure(xla.apart(lax.stop_gradient(leaves)), rest.routing, 2.0)
+        rest, lambda leaves: measure(lax.stop_gradient(leaves), rest.routing, 2.0)
     )
     norm, leaves = lax.stop_gradient(as_float(whole.saturated)), plan.take(grads)
     if clipped is grads:

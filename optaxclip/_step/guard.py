@@ -9,7 +9,6 @@ import optax
 from jax import lax
 from jax.typing import ArrayLike
 
-from optaxclip._arrays import xla
 from optaxclip._arrays.norms import measure
 from optaxclip._base import checks
 from optaxclip._engine.options import Options, Ord
@@ -82,7 +81,7 @@ def skip_bad_steps(
         loss, void = call.loss(extra.get("value")), call.flag(extra.pop("skip", None), "skip")
         clips = any(map(is_clipper_state, jax.tree.leaves(state.inner_state, is_clipper_state)))
         # XLA merges the sums with those of a clipper in `inner`, if they are the same.
-        (whole,) = measure(grads if clips else xla.apart(grads), plan.routing, options.p)
+        (whole,) = measure(grads, plan.routing, options.p)
         norm = whole.saturated[0]
         unsafe: Any = False
         if not clips:

@@ -19,7 +19,7 @@ from optaxclip._plan.leaves import Stacked
 from optaxclip._plan.limits import OneLimit
 from optaxclip._plan.selection import Selector
 from optaxclip._step.accumulate import Every
-from optaxclip._step.assemble import with_clipping
+from optaxclip._step.assemble import choose_monitor, with_clipping
 from optaxclip._step.clipped import optimizer_state
 
 # Smaller models, such as adapters, must move far for their size. See docs/study.md.
@@ -39,6 +39,7 @@ def stabilize(
     skip_ratio: ArrayLike | None = None,
     skip_sigma: ArrayLike | None = None,
     exclude: Selector = None,
+    monitor: optax.GradientTransformation | bool | None = True,
     specs: Any = None,
     name: str = "skip",
 ) -> optax.GradientTransformationExtraArgs:
@@ -46,7 +47,8 @@ def stabilize(
 
     It skips a step that is not finite, clips the gradient with `clip_by_median`, runs the
     optimizer, and caps its update with `clip_by_update_ratio`. An update that is not finite becomes
-    zero. The three stages report under `skip/`, `clip/` and `update/`.
+    zero. The three stages report under `skip/`, `clip/` and `update/`. A quiet monitor watches each
+    leaf, so `report` can say which layer went wrong.
 
     `update` needs `params`. Its keywords, and the options from `accumulate` on, are those of
     `with_clipping`.
@@ -59,8 +61,9 @@ def stabilize(
             it. A norm below 30 counts as 30, and weights whose norm grew in the previous step may
             move that much further. None for no cap, and then `params` is optional.
         per: The groups of the gradient clip. The cap is always global.
-        stacked: The nodes whose leaves hold scanned layers, for `per`.
+        stacked: The nodes whose leaves hold scanned layers, for `per` and the monitor.
         exclude: Leaves that are frozen or are not gradients. The cap leaves them out too.
+        monitor: An `oc.monitor(...)` in place of the quiet one, or None for no monitor.
 
     Examples:
         >>> params = jnp.array([60.0, 80.0])
@@ -89,6 +92,7 @@ def stabilize(
         skip_ratio=skip_ratio,
         skip_sigma=skip_sigma,
         exclude=exclude,
+        monitor=choose_monitor(monitor, stacked=stacked, specs=specs),
         specs=specs,
         name=name,
     )

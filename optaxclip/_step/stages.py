@@ -10,6 +10,7 @@ from jax import lax
 from optaxclip._arrays.norms import measure_coarsely
 from optaxclip._engine import clip_state
 from optaxclip._engine.source import Source
+from optaxclip._methods.monitor import Monitor, MonitorState
 from optaxclip._plan.grouping import Grouping
 from optaxclip._plan.plan import Plan
 from optaxclip._step import accumulate, loss_scale
@@ -23,9 +24,10 @@ _MICRO_BATCH = Judge("micro_batch")
 
 
 class Step:
-    """The state is `(EmptyState, guard)`, and the guard holds `(clipper's, optimizer's)`.
+    """The state is `(monitor's, guard)`, and the guard holds `(clipper's, optimizer's)`.
 
-    With accumulation, a guard on micro-batches holds the accumulator, which holds that guard.
+    Without a monitor, an `EmptyState` is in its place. With accumulation, a guard on micro-batches
+    holds the accumulator, which holds that guard.
     """
 
     def __init__(
@@ -36,6 +38,7 @@ class Step:
         grouping: Grouping,
         every: accumulate.Every,
         weight_by: str | None,
+        monitor: Monitor | None,
     ):
         taken = [*_KEYWORDS, "updates", "state", "params"]
         if weight_by is not None and (not isinstance(weight_by, str) or weight_by in [*taken, ""]):
@@ -45,6 +48,7 @@ class Step:
         self.optimizer = optax.with_extra_args_support(optimizer)
         self.clipper = optax.with_extra_args_support(clipper)
         self.judge, self.grouping, self.every, self.weight_by = judge, grouping, every, weight_by
+        self.monitor = monitor
         known = [*_KEYWORDS, weight_by] if weight_by else _KEYWORDS
         self.check_spelling = spell_checker(known, optimizer, clipper)
 
@@ -55,10 +59,12 @@ class Step:
         if self.every != 1:
             window = accumulate.initial(plan, params, state, weighted=bool(self.weight_by))
             state = _MICRO_BATCH.init(window)
-        return optax.EmptyState(), state
+        if self.monitor is None:
+            return optax.EmptyState(), state
+        return self.monitor.init(plan.only_selected(params)), state
 
     def update(self, updates: Any, state: Any, params: Any = None, **extra: Any) -> tuple[Any, Any]:
-        _, guard = _pair(state)
+        seen, guard = _pair(state)
         self.check_spelling(extra)
         plan = self.grouping.plan(updates)
         call = Call(plan, updates)
@@ -67,13 +73,14 @@ class Step:
         flush, loss = call.flag(extra.pop("flush", None), "flush"), call.loss(extra.get("value"))
         weight = call.weight(extra, self.weight_by)
         void |= jnp.isinf(weight)
+        seen = self._watch(plan, Source(updates, scale), seen, params)
 
         if self.every == 1:
             source = Source(updates, scale)
             updates, guard = self._step(
                 plan, source, guard, params, loss, void | (weight == 0), extra
             )
-            return updates, (optax.EmptyState(), guard)
+            return updates, (seen, guard)
 
         _MICRO_BATCH.check(guard)
         window = guard.inner_state
@@ -93,10 +100,16 @@ class Step:
             lambda: self._step(plan, source, inner, params, loss, mean.weight == 0, extra),
             inner,
         )
-        return updates, (
-            optax.EmptyState(),
-            guard._replace(inner_state=window._replace(inner_opt_state=inner)),
-        )
+        return updates, (seen, guard._replace(inner_state=window._replace(inner_opt_state=inner)))
+
+    def _watch(self, plan: Plan, source: Source, state: Any, params: Any) -> Any:
+        """The monitor takes the same sums as the clipper and the guard, and XLA merges them."""
+        if self.monitor is not None:
+            watched = source._replace(tree=plan.only_selected(source.tree))
+            return self.monitor.watch(watched, state, params)
+        if isinstance(state, MonitorState):
+            raise clip_state.foreign_state("it has a monitor")
+        return optax.EmptyState()
 
     def _step(
         self,

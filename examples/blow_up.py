@@ -1,0 +1,52 @@
+"""Trains a deep flow at too high a learning rate, alone and under `oc.stabilize`.
+
+Each run prints its report and saves a picture. docs/blow-up.md goes through them.
+"""
+
+import argparse
+import pathlib
+
+import jax
+import jax.numpy as jnp
+import optax
+
+import data
+import optaxclip as oc
+from flow import StackedFlow, bits_per_dim, make_step
+from optaxclip import plot
+
+
+def main(argv: list[str] | None = None) -> dict[str, tuple[float, oc.Report]]:
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("--depth", type=int, default=16, help="number of coupling layers")
+    parser.add_argument("--steps", type=int, default=300)
+    parser.add_argument("--lr", type=float, default=0.1)
+    parser.add_argument("--folder", type=pathlib.Path, default=".", help="for the pictures")
+    args = parser.parse_args(argv)
+
+    seen, _, test = data.digits()
+    model = StackedFlow(args.depth)
+    start = model.init(jax.random.key(0), seen.pixels[:1])["params"]
+    sgd = optax.sgd(optax.linear_schedule(0, args.lr, args.steps // 3), momentum=0.9)
+    monitor = oc.monitor("flows/*", stacked="flows")
+    choices = {"plain": optax.chain(monitor, sgd), "stabilized": oc.stabilize(sgd, monitor=monitor)}
+
+    results = {}
+    for name, tx in choices.items():
+        step = make_step(model, tx, jnp.asarray(seen.pixels))
+
+        def record(run: tuple, key: jax.Array, step=step) -> tuple:
+            params, state, loss = step(*run, key)
+            return (params, state), (oc.metrics(state), loss)
+
+        keys = jax.random.split(jax.random.key(1), args.steps)
+        (params, state), (records, loss) = jax.lax.scan(record, (start, tx.init(start)), keys)
+        bits = float(bits_per_dim(model, params, test.pixels, jax.random.key(0)))
+        results[name] = bits, oc.report(state)
+        print(f"--- {name}: {bits:.2f} bits per dimension\n{results[name][1]}\n")
+        plot.history(records, loss=loss).savefig(args.folder / f"{name}.png")
+    return results
+
+
+if __name__ == "__main__":
+    main()

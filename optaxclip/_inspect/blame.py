@@ -1,0 +1,51 @@
+"""Guessing, from their names, in which of several groups a fault began.
+
+The backward pass carries a NaN, a spike or a zero through all the layers before the one that made
+it. So the culprit is the affected layer next to a sound one, whichever way the numbers run.
+"""
+
+import math
+import re
+from collections.abc import Iterable, Sequence
+
+import numpy as np
+
+_Layer = tuple[str, int]  # What stands before a number in a name, and the number.
+
+
+def _layers(name: str) -> list[_Layer]:
+    return [(name[: number.start()], int(number[0])) for number in re.finditer("[0-9]+", name)]
+
+
+def likeliest_first(
+    affected: Sequence[str], sound: Iterable[str], *, wholly: bool = False
+) -> list[str]:
+    """Sorts `affected`. Where no sound layer tells, higher numbers come first and no number last.
+
+    With `wholly`, a layer counts as sound if any of its groups is, and otherwise only if all are.
+    """
+    clear = {layer for name in sound for layer in _layers(name)}
+    if not wholly:
+        clear -= {layer for name in affected for layer in _layers(name)}
+    numbers: dict[str, list[int]] = {}
+    for family, number in clear:
+        numbers.setdefault(family, []).append(number)
+
+    def distance(family: str, number: int) -> float:
+        nearest = min((abs(number - x) for x in numbers.get(family, ())), default=math.inf)
+        return nearest or 1.5  # A layer that is partly sound comes after its neighbours.
+
+    def rank(name: str) -> list[tuple[float, int]]:
+        return [(distance(*layer), -layer[1]) for layer in _layers(name)] + [(math.inf, 1)]
+
+    return sorted(affected, key=rank)
+
+
+def source_of_spike(
+    groups: list[str], factors: np.ndarray, alive: np.ndarray
+) -> tuple[list[str], list[str]]:
+    """The groups that rose about as far as the worst at one call, likeliest first; and the rest."""
+    alike = factors >= factors.max() / 4
+    hit = [groups[index] for index in np.argsort(-factors, kind="stable") if alike[index]]
+    sound = [groups[index] for index in np.flatnonzero(~alike & alive)]
+    return likeliest_first(hit, sound) if sound else hit, sound

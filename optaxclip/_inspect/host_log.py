@@ -1,0 +1,101 @@
+"""Logging from inside a loop that keeps the state to itself: the package's only host callback."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+from jax import lax
+
+from optaxclip._arrays import xla
+from optaxclip._base import checks
+from optaxclip._engine import clip_state
+from optaxclip._inspect import kinds
+from optaxclip._inspect.kinds import LoggingState
+from optaxclip._inspect.metrics import metrics
+from optaxclip._inspect.report import report
+
+
+def with_logging(
+    tx: optax.GradientTransformation,
+    log: Callable[[int, dict[str, Any]], object] | None = None,
+    *,
+    every: int = 100,
+) -> optax.GradientTransformationExtraArgs:
+    """Reports from inside a training loop that hides the state, as FlowJAX's and NumPyro's do.
+
+    Put it outermost, since a guard would hide its skipped calls from it.
+
+    Args:
+        tx: The whole optimizer, with its clippers, guard or monitor.
+        log: Called on the host as `log(step, metrics)`, where `step` is the number of calls so far.
+            Under `vmap` it is called once, and the metrics have an axis of runs. Under `pmap` or
+            `shard_map` it is called for each device. By default, the `report` is printed whenever
+            it has a new finding.
+        every: How many calls of `update` lie between two logs.
+
+    Examples:
+        >>> tx = oc.clip_by_global_norm(1.0)
+        >>> tx = oc.with_logging(tx, lambda step, x: print(step, x["clip/norm_before"]), every=2)
+        >>> state = tx.init(0.0)
+        >>> for norm in (1.0, 2.0, 3.0, 4.0):
+        ...     updates, state = tx.update(norm, state)
+        2 2.0
+        4 4.0
+    """
+    checks.transformation(tx, "tx")
+    if log is not None and not callable(log):
+        raise TypeError(f"`log` must be a function of (step, metrics), or None; got {log!r}.")
+    period = checks.integer(every, "every", 1)
+    inner, printer = optax.with_extra_args_support(tx), _Printer()
+
+    def on_host(calls: Any, states: Any) -> None:
+        calls = np.asarray(calls)
+        step = int(calls[calls % period == 0].max())
+        if log is None:
+            printer.show(step, states)
+        else:
+            log(step, metrics(states))
+
+    @jax.jit
+    def send(calls: jax.Array, states: Any) -> None:
+        call_host = functools.partial(jax.debug.callback, on_host)
+        xla.when_any(calls % period == 0, call_host, calls, states)
+
+    def init(params: Any) -> LoggingState:
+        printer.forget()
+        return LoggingState(jnp.zeros((), jnp.int32), inner.init(params))
+
+    def update(
+        updates: Any, state: LoggingState, params: Any = None, **extra: Any
+    ) -> tuple[Any, LoggingState]:
+        clip_state.require_type(state, LoggingState)
+        updates, inner_state = inner.update(updates, state.inner_state, params, **extra)
+        calls = optax.safe_increment(state.logged_calls)
+        send(calls, lax.stop_gradient(kinds.extract(inner_state)))
+        return updates, LoggingState(calls, inner_state)
+
+    return optax.GradientTransformationExtraArgs(init, update)
+
+
+class _Printer:
+    """Prints a report when it holds an event that this run has not yet printed."""
+
+    def __init__(self) -> None:
+        self.forget()
+
+    def forget(self) -> None:
+        self._step, self._told = 0, frozenset[Any]()
+
+    def show(self, step: int, states: list[Any]) -> None:
+        if step < self._step:  # A compiled loop starts again without calling `init`.
+            self.forget()
+        found = report(states)
+        if found._events - self._told or not (states or self._step):
+            print(f"optaxclip: {found}\n", flush=True)
+        self._step, self._told = step, self._told | found._events
