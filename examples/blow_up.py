@@ -20,7 +20,7 @@ def main(argv: list[str] | None = None) -> dict[str, tuple[float, oc.Report]]:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--depth", type=int, default=16, help="number of coupling layers")
     parser.add_argument("--steps", type=int, default=300)
-    parser.add_argument("--lr", type=float, default=0.1)
+    parser.add_argument("--lr", type=float, default=0.3)
     parser.add_argument("--folder", type=pathlib.Path, default=".", help="for the pictures")
     args = parser.parse_args(argv)
 

@@ -37,6 +37,7 @@ class Entry:
     measures: bool = True  # It takes norms, and so sees a NaN and needs `specs`.
     reports_norms: bool = True  # It has `norm_before` and `norm_after`.
     one_all_reduce: bool = True  # On a mesh, it talks no more than Optax's global clip.
+    calls_host: bool = False
     typical: bool = False  # The quick tests run it in the costly suites too.
 
     @property
@@ -76,6 +77,10 @@ def _guarded(accumulate, specs=None):
 
 def _stabilized(max_change, specs=None):
     return oc.stabilize(optax.identity(), max_change=max_change, specs=specs, **LAYERS)
+
+
+def _logged(max_norm, specs=None):
+    return oc.with_logging(oc.clip_by_global_norm(max_norm, specs=specs), every=3)
 
 
 def _configured(max_norm, specs=None):
@@ -148,6 +153,10 @@ CATALOG = {
         reports_norms=False,  # Not of a first gradient whose square overflows, which it skips.
         one_all_reduce=False,
     ),
+    "monitor": Entry(
+        "monitor", {"relative": True, "stacked": "stack"}, limits=False, reports_norms=False
+    ),
+    "with_logging": Entry("with_logging", {"max_norm": 1.0}, _logged, calls_host=True),
     "from_config": Entry("from_config", {"max_norm": 1.0}, _configured),
 }
 

@@ -4,6 +4,7 @@ import jax
 import pytest
 
 import run as benchmark
+import seeing
 import trees
 from helpers import norm64
 
@@ -20,3 +21,11 @@ def test_the_whole_step_has_a_gradient_for_every_leaf():
     grads = jax.jit(jax.grad(trees.transformer_loss), static_argnums=1)(params, 128)
     del grads["blocks_0"]["key"]["bias"]  # The softmax cancels it.
     assert all(norm64(leaf) > 0 for leaf in jax.tree.leaves(grads))
+
+
+@pytest.mark.slow
+def test_the_benchmark_of_the_monitor_runs(capsys, monkeypatch):
+    monkeypatch.setattr(trees, "transformer", lambda: {"kernel": (4, 4)})
+    seeing.main(["--rounds", "2", "--groups", "3"])
+    printed = capsys.readouterr().out
+    assert "| stabilize | monitor |" in printed and "| 3 | all | 18 |" in printed

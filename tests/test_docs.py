@@ -13,6 +13,7 @@ import pytest
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import optaxclip as oc
+from helpers import slow
 
 pytestmark = pytest.mark.usefixtures("standard_promotion")
 
@@ -46,7 +47,11 @@ def run_page(page, capsys):
             assert page.name == "README.md" and code.startswith("python3 -m venv")
 
 
-@pytest.mark.parametrize("page", [page for page in PAGES if blocks(page)], ids=lambda p: p.name)
+@pytest.mark.parametrize(
+    "page",
+    [slow(page) if page.name == "loops.md" else page for page in PAGES if blocks(page)],
+    ids=lambda page: page.name,
+)
 def test_page(page, capsys, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     run_page(page, capsys)

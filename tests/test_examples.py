@@ -8,6 +8,7 @@ import jax
 import numpy as np
 import pytest
 
+import blow_up
 import data
 import flow
 import flow_study
@@ -40,7 +41,9 @@ def test_flow(clip, tmp_path, capsys):
     )
     assert bits < math.log2(data.LEVELS)
     rate = "-" if clip == "value" else r"[\d.]+%"
-    assert len(re.findall(rf"flows_\d +[\d.]+ +{rate}", capsys.readouterr().out)) == 4
+    printed = capsys.readouterr().out
+    assert len(re.findall(rf"flows_\d +[\d.]+ +{rate}", printed)) == 4
+    assert "No findings." in printed
     assert picture.read_bytes().startswith(b"\x89PNG")
 
 
@@ -68,9 +71,10 @@ def test_the_study_chooses_its_rate_on_validation_data():
 
 
 @pytest.mark.slow
-def test_resnet():
+def test_resnet(capsys):
     accuracy = resnet.main(["--depth", "2", "--steps", "80", "--seeds", "1", "--lr", "1"])
     assert accuracy["agc"][0] > 0.7 > accuracy["none"][0]
+    assert "No findings." in capsys.readouterr().out
 
 
 @pytest.mark.slow
@@ -79,7 +83,10 @@ def test_the_language_model_resumes(tmp_path, capsys):
     unbroken = language_model.main(argv)
     assert unbroken["zclip"] < 5
     # Of 79 good micro-batches, the last is alone in its window.
-    assert "40 steps, skipped 1" in capsys.readouterr().out
+    printed = capsys.readouterr().out
+    assert "40 steps, 1 skipped" in printed
+    assert "At call 70, the gradient had its first NaN" in printed
+    assert "At call 60, the gradient spiked" in printed
     argv += ["--checkpoints", str(tmp_path)]
     language_model.main([*argv, "--stop", "55"])
     close(language_model.main(argv), unbroken)
@@ -90,4 +97,22 @@ def test_the_language_model_resumes(tmp_path, capsys):
 def test_gan(capsys):
     before, after = gan.main(["--steps", "300"])
     assert after < before
-    assert "generator/clip_rate/params/Dense_0" in capsys.readouterr().out
+    printed = capsys.readouterr().out
+    assert "generator/clip_rate/params/Dense_0" in printed and printed.count("No findings.") == 2
+
+
+@pytest.mark.slow
+def test_the_language_model_is_healthy_on_clean_text(capsys):
+    language_model.main(["--methods", "zclip", "--steps", "120", "--clean"])
+    assert "No findings." in capsys.readouterr().out
+
+
+@pytest.mark.slow
+def test_blow_up(tmp_path):
+    results = blow_up.main(["--folder", str(tmp_path), "--steps", "150", "--lr", "0.5"])
+    (lost, why), (bits, advice) = results["plain"], results["stabilized"]
+    assert math.isnan(lost) and "the run diverged" in why.findings[0]
+    assert bits < 2.6 and "learning rate is too high" in advice.findings[0]
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["plain.png", "stabilized.png"]
+    healthy = blow_up.main(["--folder", str(tmp_path), "--steps", "100", "--lr", "0.003"])
+    assert [report.findings for _, report in healthy.values()] == [(), ()]

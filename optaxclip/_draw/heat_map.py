@@ -9,8 +9,8 @@ import numpy as np
 
 from optaxclip._draw.lines import Norms, positive
 from optaxclip._draw.records import History
-from optaxclip._inspect.blame import likeliest_first, source_of_spike
-from optaxclip._inspect.findings import SPIKE, number
+from optaxclip._inspect.blame import SPIKE, likeliest_first, source_of_spike
+from optaxclip._inspect.findings import number
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -59,16 +59,23 @@ def draw(history: History, given: Norms, groups: list[str], axes: Axes) -> None:
 def _events(given: Norms, factors: Any, groups: list[str]) -> Iterator[tuple[str, int, int, str]]:
     """The worst spike and the first NaN, each with the group, run and step where it began."""
     alive = (factors > 0).any(axis=2)
-    if factors.max() >= SPIKE:
-        run, _, step = map(int, np.unravel_index(factors.argmax(), factors.shape))
-        (group, *_), _ = source_of_spike(groups, factors[run, :, step], alive[run])
+    # Large gradients are usual until the norms first settle, and must be far larger to be named.
+    settled = np.logical_or.accumulate((factors > 0) & (factors < 2), axis=2)
+    surprise = np.where(settled, factors, factors / SPIKE)
+    if surprise.max() >= SPIKE:
+        run, _, step = map(int, np.unravel_index(surprise.argmax(), surprise.shape))
+        (group, *others), _ = source_of_spike(groups, surprise[run, :, step], alive[run])
         factor = number(factors[run, groups.index(group), step])
-        yield group, run, step, f"is {factor} times its median"
+        yield group, run, step, f"is {factor} times its median{_more(others, 'spike')}"
     if given.spoiled.any():
         step, run = np.argwhere(given.spoiled.any(axis=1).T)[0]
         bad, names = given.spoiled[run, :, step], np.array(groups, object)
         group, *others = likeliest_first(list(names[bad]), names[~bad & alive[run]])
-        yield group, run, step, "is not finite" + f" (and {len(others)} more)" * bool(others)
+        yield group, run, step, f"is not finite{_more(others, 'are not')}"
+
+
+def _more(others: list[str], verb: str) -> str:
+    return f"; others that {verb}: {len(others)}" if others else ""
 
 
 def _starts(count: int, most: int) -> np.ndarray:

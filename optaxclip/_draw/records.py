@@ -43,7 +43,7 @@ class History:
             self.loss = self._by_run(np.moveaxis(values, 0, -1) if by_record else values, "`loss`")
 
     def series(self, reading: Reading, field: str) -> Any:
-        """Runs by groups by steps, or None without that field. A record that lacks a key shows NaN."""
+        """Runs by groups by steps, or None without that field. A missing key shows as NaN."""
         if field not in reading.fields:
             return None
         columns = [self._by_run(self._column(key), key) for key in reading.fields[field]]

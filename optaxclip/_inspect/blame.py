@@ -10,6 +10,8 @@ from collections.abc import Iterable, Sequence
 
 import numpy as np
 
+SPIKE = 25  # Times the usual norm.
+
 _Layer = tuple[str, int]  # What stands before a number in a name, and the number.
 
 
@@ -44,8 +46,10 @@ def likeliest_first(
 def source_of_spike(
     groups: list[str], factors: np.ndarray, alive: np.ndarray
 ) -> tuple[list[str], list[str]]:
-    """The groups that rose about as far as the worst at one call, likeliest first; and the rest."""
+    """The groups that spiked at one call, the likeliest source first; and those that did not."""
+    order = np.argsort(-factors, kind="stable")
     alike = factors >= factors.max() / 4
-    hit = [groups[index] for index in np.argsort(-factors, kind="stable") if alike[index]]
-    sound = [groups[index] for index in np.flatnonzero(~alike & alive)]
-    return likeliest_first(hit, sound) if sound else hit, sound
+    rose = alike | (factors >= SPIKE)
+    worst, lesser = ([groups[i] for i in order if mask[i]] for mask in (alike, rose & ~alike))
+    sound = [groups[index] for index in np.flatnonzero(~rose & alive)]
+    return (likeliest_first(worst, sound) if sound else worst) + lesser, sound

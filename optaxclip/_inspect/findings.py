@@ -6,10 +6,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from optaxclip._base.paths import abridge
-from optaxclip._inspect.blame import likeliest_first, source_of_spike
+from optaxclip._inspect.blame import SPIKE, likeliest_first, source_of_spike
 from optaxclip._inspect.reading import Reading, Role
 
-SPIKE = 20  # Times the usual norm.
+_GROWN = 1000  # Times the calmest usual norm.
 _ENOUGH = 10  # Calls, before a share of them or a run of them means anything.
 _LONG = 100  # Calls with a zero gradient, after which a group that once had one is dead.
 _CAPPED, _CLIPPED = 0.9, 0.95  # Shares of steps. AutoClip is meant to clip 90%.
@@ -64,6 +64,7 @@ def find(parts: list[Part]) -> list[Finding]:
         (_skips(guard, explained) for guard in each("guard")),
         (_binding(clipper) for clipper in clippers if clipper.is_cap),
         map(_spike, monitors),
+        map(_growth, monitors),
         map(_dead, monitors),
         (_binding(clipper) for clipper in clippers if not clipper.is_cap),
     ]
@@ -83,7 +84,7 @@ def _spread(hit: list[str], sound: list[str], fault: str) -> list[str]:
     if len(hit) == 1:
         return []
     if not sound:
-        return [f"All {len(hit)} live groups had it, so suspect the batch, the loss or the output."]
+        return [f"It was in all {len(hit)} live groups, so it may belong to no one layer."]
     return [
         f"It was also in {abridge(hit[1:], 2)}.",
         f"{fault} spreads to earlier layers, so start with the last of them in the forward pass.",
@@ -105,11 +106,13 @@ def _nonfinite(m: Part) -> Finding | None:
     ]
     if later:
         lines.append(f"From call {m.of(later[0], 'first_nonfinite')}, one came{_in(later)}.")
-    still = ", the latest among them" if not np.isfinite(m["latest_norm"]).all() else ""
-    lines += [
-        f"In all, {m['spoiled'][0]:,} of {calls:,} calls were not finite{still}.",
-        "Look for a log, root, division or exp, or replay that call under jax_debug_nans.",
-    ]
+    still = "" if np.isfinite(m["latest_norm"]).all() else ", the latest among them"
+    lines.append(f"In all, a NaN or Inf came in {m['spoiled'][0]:,} of {calls:,} calls{still}.")
+    lead = call - m["spike_call"][m["spike_factor"] >= SPIKE]
+    if ((lead > 0) & (lead <= _ENOUGH)).any() or (still and _growth(m)):
+        lines.append("The norms rose before it, so the run diverged. Lower the learning rate.")
+    else:
+        lines.append("Look for a log, root, division or exp, or replay it under jax_debug_nans.")
     return Finding((m.name, "nonfinite", call), lines, hit + later, vague)
 
 
@@ -154,7 +157,7 @@ def _skips(g: Part, explained: int | None) -> Finding | None:
     elif skipped > explained:
         lines.append(f"{skipped - explained:,} had a finite gradient: check {causes}.")
     else:
-        lines.append("Their gradients were not finite. In float16, lower the loss scale.")
+        lines.append("All had a gradient that was not finite. In float16, lower the loss scale.")
     return Finding((g.name, "skips", most, stuck), lines)
 
 
@@ -175,6 +178,20 @@ def _spike(m: Part) -> Finding | None:
         lines.append(f"Other groups spiked at call {abridge(list(map(str, others)), 4)}.")
     lines.append("Inspect that batch. If spikes recur, lower the learning rate or set skip_ratio.")
     return Finding((m.name, "spike", call), lines, hit + spiked)
+
+
+def _growth(m: Part) -> Finding | None:
+    """A rise that is too slow to be a spike."""
+    group, calmest = m.groups[m["usual_norm"].argmax()], m["calmest"].item()
+    usual = m.of(group, "usual_norm")
+    if not usual > _GROWN * calmest > 0:
+        return None
+    lines = [
+        f"The usual norm has grown to {number(usual)}{_in([group])}.",
+        f"At the run's calmest, no group's was above {number(calmest)}.",
+        "The run is diverging. Lower the learning rate, or use oc.stabilize.",
+    ]
+    return Finding((m.name, "growth"), lines, [group])
 
 
 def _dead(m: Part) -> Finding | None:

@@ -55,8 +55,7 @@ def with_logging(
     inner, printer = optax.with_extra_args_support(tx), _Printer()
 
     def on_host(calls: Any, states: Any) -> None:
-        calls = np.asarray(calls)
-        step = int(calls[calls % period == 0].max())
+        step = int(np.asarray(calls).max())
         if log is None:
             printer.show(step, states)
         else:

@@ -110,5 +110,10 @@ def read_monitor(state: MonitorState, xp: Any) -> Reading:
         if state.weight_norm is not None:
             fields["ratio"] = norm / xp.where(norm == 0, 1, state.weight_norm)
     details = {key: x for key, x in state._asdict().items() if np.shape(x) == norm.shape}
-    details |= {"calls": state.calls_seen[..., None], "spoiled": state.spoiled_calls[..., None]}
+    overall = {
+        "calls": state.calls_seen,
+        "spoiled": state.spoiled_calls,
+        "calmest": state.calmest_norm,
+    }
+    details |= {key: x[..., None] for key, x in overall.items()}
     return Reading("monitor", stored_name(state.prefix), group_names(state), fields, details)

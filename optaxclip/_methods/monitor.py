@@ -22,7 +22,7 @@ from optaxclip._plan.selection import Selector
 
 _WARMUP = 5  # Norms that are not judged. The usual norm starts as their geometric mean.
 _MEMORY = 20  # From then on it is a moving average over about this many,
-_MOST = 4.0  # to which one norm adds at most this multiple of it.
+_MOST = 10.0  # to which one norm adds at most this multiple of it.
 
 
 class MonitorState(NamedTuple):
@@ -34,6 +34,7 @@ class MonitorState(NamedTuple):
     shown: dict[str, tuple[()]]  # `prefix` again, or empty if it has no metrics.
     calls_seen: jax.Array
     spoiled_calls: jax.Array  # Those at which any group was not finite.
+    calmest_norm: jax.Array  # The least that the largest usual norm has been; 0 in the warm-up.
     # The rest have one row for each group.
     latest_norm: jax.Array  # Finite if and only if the gradient was.
     weight_norm: jax.Array | None
@@ -100,6 +101,7 @@ def monitor(
             shown={} if quiet else clip_state.store_prefix(name),
             calls_seen=jnp.zeros((), jnp.int32),
             spoiled_calls=jnp.zeros((), jnp.int32),
+            calmest_norm=jnp.zeros((), float),
             latest_norm=rows(0),
             weight_norm=rows(0) if relative else None,
             usual_norm=rows(0),
@@ -153,11 +155,15 @@ def _record(state: MonitorState, norm: jax.Array, empty: jax.Array) -> MonitorSt
         old + share * (jnp.minimum(new, _MOST * old) - old),
         jnp.exp(jnp.log(old) + share * rise),
     )
+    usual = jnp.where(counted, jnp.minimum(moved, jnp.finfo(moved.dtype).max), usual)
+    level, calmest = usual.max(), as_float(state.calmest_norm)
+    calmer = warm.any() & ((calmest == 0) | (level < calmest))
     return state._replace(
         calls_seen=optax.safe_increment(call),
         spoiled_calls=clip_state.count_if(state.spoiled_calls, bad.any()),
+        calmest_norm=jnp.where(calmer, level, calmest),
         latest_norm=norm,
-        usual_norm=jnp.where(counted, jnp.minimum(moved, jnp.finfo(moved.dtype).max), usual),
+        usual_norm=usual,
         usual_calls=clip_state.count_if(state.usual_calls, counted),
         last_nonzero=jnp.where((norm != 0) | empty, call, state.last_nonzero),
         spike_factor=jnp.where(worst, factor, as_float(state.spike_factor)),

@@ -43,6 +43,14 @@ def a_guard_stores_no_squares():
     assert compiled.memory_analysis().temp_size_in_bytes < 1e5
 
 
+def a_sharded_guard_stores_no_squares():
+    tx, grads = oc.skip_bad_steps(optax.adam(1e-3), specs=P("x")), np.ones((2048, 512), np.float32)
+    state = tx.init(grads)
+    specs = jax.tree.map(lambda x: P("x") if x.ndim == 2 else P(), state)
+    step = jax.jit(on_shards(tx.update, (P("x"), specs), (P("x"), specs)), donate_argnums=(0, 1))
+    assert step.lower(grads, state).compile().memory_analysis().temp_size_in_bytes < 1e5
+
+
 def the_cap_stores_one_copy():
     compiled = lowered_step(oc.stabilize(optax.adamw(1e-3)), {"a": (512, 512)}).compile()
     assert compiled.memory_analysis().temp_size_in_bytes < 1.1 * 4 * 512**2
@@ -64,20 +72,36 @@ def single_elements_keep_their_range():
     close([norm(f32(3e-30, 4e-30)), norm(f32(3e30, 4e30))], [5e-30, 5e30])
 
 
+def kernels(program):
+    unnamed = re.sub(r"%[\w.-]+|param_[\d.]+|, metadata=\{[^}]*\}", "", program.compile().as_text())
+    return {kernel for kernel in unnamed.split("\n}\n") if "fusion(" not in kernel}
+
+
 def groups_share_their_kernels():
     def distinct_kernels(count):
         shapes = {f"flows_{i}": (8, 16) for i in range(count)}
-        text = lowered(oc.clip_by_subtree_norm(1.0, "*"), shapes).compile().as_text()
-        unnamed = re.sub(r"%[\w.-]+|param_[\d.]+|, metadata=\{[^}]*\}", "", text)
-        return len(
-            {
-                kernel
-                for kernel in unnamed.split("\n}\n")
-                if kernel.count("f32[8,16]") > 2 and "fusion(" not in kernel
-            }
-        )
+        found = kernels(lowered(oc.clip_by_subtree_norm(1.0, "*"), shapes))
+        return sum(kernel.count("f32[8,16]") > 2 for kernel in found)
 
     assert 0 < distinct_kernels(6) <= distinct_kernels(3)
+
+
+def metrics_share_their_kernels():
+    state = oc.monitor(stacked="stack").init({"stack": jnp.ones(100)})
+    assert 0 < len(kernels(jax.jit(lambda x: oc.metrics(x)).lower(state))) < 30
+
+
+def runs_are_logged_together_and_only_when_due():
+    steps = []
+    tx = oc.with_logging(oc.monitor(), lambda step, _: steps.append(step), every=2)
+    states = jax.vmap(tx.init)(np.ones(3, np.float32))
+    for _ in range(3):
+        _, states = jax.vmap(tx.update)(np.ones(3, np.float32), states)
+    assert steps == [2]
+
+
+def plain_when(flag, act, *args):
+    lax.cond(flag, act, lambda *_: None, *args)
 
 
 def the_second_pass_stays_in_its_branch_under_vmap():
@@ -119,7 +143,10 @@ TRICKS = [
     ("narrow", lambda x, dtype: x.astype(dtype), no_bfloat16_copy_is_stored),
     ("unshared", lambda leaf, factor: (leaf, factor), no_float32_copy_is_stored),
     ("unshared", only_factors_unshared, no_bfloat16_copy_is_stored),
-    ("apart", lambda leaves: leaves, a_guard_stores_no_squares),
+    ("unshared", only_factors_unshared, a_guard_stores_no_squares),
+    ("apart", lambda leaves: leaves, a_sharded_guard_stores_no_squares),
+    ("unstack_last", lambda x: jnp.unstack(x, axis=-1), metrics_share_their_kernels),
+    ("when_any", plain_when, runs_are_logged_together_and_only_when_due),
     ("stored_once", lambda leaf: leaf, the_cap_stores_one_copy),
     ("only_when", lambda needed, compute: compute(), an_open_window_is_not_measured),
     ("concatenate_to_sum", jnp.concatenate, many_leaves_lose_no_precision),

@@ -39,14 +39,39 @@ def test_a_guarded_step_stores_no_copy(options, dtype, extra):
     assert compiled.memory_analysis().temp_size_in_bytes < 1e5  # A leaf takes 5e5 or more.
 
 
-def test_the_guard_adds_no_pass_to_the_clippers():
-    def reads(step):
-        entry = step.compile().as_text().partition("\nENTRY ")[2]
-        return len(re.findall(r"[( ]%grads[\w.]*[,)]", entry))
+def reads(compiled):
+    entry = compiled.as_text().partition("\nENTRY ")[2]
+    kernels = [line for line in entry.splitlines() if " tuple(" not in line]
+    return sum(len(re.findall(r"[( ]%grads[\w.]*[,)]", line)) for line in kernels)
 
+
+def test_the_guard_adds_no_pass_to_the_clippers():
     clipper, shapes = oc.clip_by_leaf_norm(1.0, stacked="stack"), {"stack": (8, 64, 64)}
     guarded = lowered_step(oc.with_clipping(optax.adamw(1e-3), clipper), shapes)
-    assert 0 < reads(guarded) == reads(lowered(clipper, shapes))
+    assert 0 < reads(guarded.compile()) == reads(lowered(clipper, shapes).compile())
+
+
+@pytest.mark.skipif(jax.default_backend() != "cpu", reason="describes XLA's CPU backend")
+@pytest.mark.parametrize(
+    ("make", "dtype"),
+    [
+        (lambda x, m: oc.with_clipping(x, 1.0, monitor=m), jnp.float32),
+        slow(lambda x, m: oc.with_clipping(x, 1.0, monitor=m), jnp.bfloat16),
+        slow(lambda x, m: oc.with_clipping(x, None, monitor=m), jnp.float32),
+        slow(lambda x, m: oc.with_clipping(x, 1.0, accumulate=4, monitor=m), jnp.float32),
+        slow(lambda x, m: oc.stabilize(x, monitor=m), jnp.float32),
+        slow(lambda x, m: optax.chain(m or optax.identity(), oc.zclip(), x), jnp.float32),
+    ],
+)
+def test_a_monitor_adds_no_pass_and_no_copy(make, dtype):
+    shapes, adamw = {"a": (512, 512), "b": (512, 256)}, optax.adamw(1e-3)
+    plain, watched = (
+        lowered_step(make(adamw, m), shapes, dtype, loss_scale=8.0).compile()
+        for m in (None, oc.monitor())
+    )
+    assert 0 < reads(watched) == reads(plain)
+    scratch = [x.memory_analysis().temp_size_in_bytes for x in (watched, plain)]
+    assert scratch[0] < scratch[1] + 1e4
 
 
 @pytest.mark.parametrize(

@@ -132,7 +132,7 @@ def test_derivatives_are_finite_at_zero(entry):
     assert norm64(usual) > 0
 
 
-@each()
+@each(calls_host=False)
 @pytest.mark.parametrize("platform", ["cuda", "tpu"])
 def test_lowers_for_accelerators(entry, platform):
     tx, params = entry.tx, make_params()
@@ -209,7 +209,7 @@ def test_x64(entry, dtype):
     close(updates, expected, rtol=1e-4, atol=1e-6)
 
 
-@each(measures=True, costly=True)
+@each(measures=True, limits=True, costly=True)
 def test_a_nan_step_is_counted_and_leaves_no_trace(entry):
     tx, params, steps = entry.tx, make_params(), entry.steps()
     bad = [optax.tree.full_like(steps[0], value) for value in (NAN, -jnp.inf)]

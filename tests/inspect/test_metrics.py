@@ -1,11 +1,13 @@
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
+import pytest
 
 import optaxclip as oc
 from helpers import NAN, close, f32, once, run
 from optaxclip._inspect import kinds
-from optaxclip._inspect.metrics import from_records
+from optaxclip._inspect.metrics import parse
 
 
 def test_fields():
@@ -77,10 +79,59 @@ def test_keys_read_back_as_the_readings_that_they_came_from():
     assert readings["clip"].groups == ["norm_2", "norm_10", "norm_after", "_rest"]
     close(readings["clip"].fields["norm_before"], [0.03, 0.01, 0.02, 0.04])
 
-    again = from_records([oc.metrics(state) | {"loss/norm_before_x": f32(1, 2)}])
+    record = oc.metrics(state)
+    again = parse([*record, "loss/norm_before_x", "grad/norm", 3])
     assert {x.name: x[:3] for x in again} == {x.name: x[:3] for x in readings.values()}
     for reading in again:
-        close({key: x[0] for key, x in reading.fields.items()}, readings[reading.name].fields)
+        close(
+            readings[reading.name].fields,
+            {field: [record[x] for x in keys] for field, keys in reading.fields.items()},
+        )
+
+
+def test_a_name_or_group_may_hold_the_word_of_a_field():
+    tx = optax.chain(oc.monitor(), oc.clip_by_leaf_norm(1.0, name="grad/norm"))
+    found = parse(oc.metrics(tx.init({"norm_before": f32(1), "x": {"norm": {"scale": f32(1)}}})))
+    groups = ["norm_before", "x/norm/scale"]
+    assert [x[:3] for x in found] == [
+        ("clipper", "grad/norm", groups),
+        ("monitor", "monitor", groups),
+    ]
+
+
+def test_fields_and_groups_choose_the_keys():
+    tx = oc.with_clipping(optax.sgd(1.0), oc.clip_by_leaf_norm(1.0), monitor=oc.monitor())
+    _, state = once(tx, {"a": f32(3), "b": f32(4)})
+    assert oc.metrics(state, fields="norm") == {
+        "monitor/norm/a": 3,
+        "monitor/norm/b": 4,
+        "skip/norm": 5,
+    }
+    assert list(oc.metrics(state, fields=("limit", "steps"))) == [
+        "skip/steps",
+        "clip/limit/a",
+        "clip/limit/b",
+    ]
+    assert list(oc.metrics(state, groups=False)) == [x for x in oc.metrics(state) if "skip" in x]
+    with pytest.raises(ValueError, match=r"`fields` must be one of 'norm_before'.*'norms'"):
+        oc.metrics(state, fields=["norms"])
+
+
+def test_many_groups_of_many_runs_agree_inside_and_outside_jit():
+    tx, norms = oc.monitor(stacked="s"), np.arange(100, dtype=np.float32).reshape(2, 50)
+    states = jax.vmap(lambda x: once(tx, {"s": x})[1])(norms)
+    expected = {f"monitor/norm/s/{index}": norms[:, index] for index in range(50)}
+    for read in (oc.metrics, jax.jit(oc.metrics), jax.jit(jax.vmap(oc.metrics))):
+        close(read(states), expected)
+
+
+def test_on_the_host_one_fetch_brings_the_figures_and_not_the_optimizer(monkeypatch):
+    params, fetched, fetch = {"s": jnp.ones((100, 50))}, [], jax.device_get
+    state = oc.stabilize(optax.adam(1.0), per="s/*", stacked="s", accumulate=2).init(params)
+    monkeypatch.setattr(jax, "device_get", lambda x: fetched.append(x) or fetch(x))
+    values = oc.metrics(state).values()
+    assert len(values) > 600 and all(isinstance(value, np.generic) for value in values)
+    assert len(fetched) == 1 and max(map(np.size, jax.tree.leaves(fetched))) == 100
 
 
 def test_a_marker_is_a_field_of_its_own_kind_only():

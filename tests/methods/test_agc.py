@@ -3,6 +3,7 @@
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 import pytest
 
 import optaxclip as oc
@@ -62,3 +63,12 @@ def test_agc_units_have_their_own_range_and_fate():
 @pytest.mark.parametrize("per", [oc.UNIT, oc.GLOBAL])
 def test_agc_without_a_limit_leaves_zero_weights_alone(per):
     close(once(oc.adaptive_grad_clip(None, 0.0, per=per), f32(3, 4), f32(0, 0))[0], [3, 4])
+
+
+def test_a_zeroed_unit_is_left_out_of_the_figures():
+    grads = {"w": jnp.array([[jnp.nan, 3, 0], [0, 4, 0]]), "lost": jnp.full((2, 3), jnp.nan)}
+    tx = oc.adaptive_grad_clip(1.0, nonfinite="zero")
+    found = oc.metrics(once(tx, grads, optax.tree.ones_like(grads))[1])
+    fields = "norm_before", "norm_after", "clip_rate", "nonfinite_steps"
+    close([found[f"clip/{field}/w"] for field in fields], [5, 2**0.5, 0.5, 1])
+    close([found[f"clip/{field}/lost"] for field in fields], [jnp.nan, 0, 0, 1])

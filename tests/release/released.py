@@ -38,6 +38,9 @@ KINDS = {
     "median": oc.clip_by_median(window=4, per="flows_*"),
     "update_ratio": oc.clip_by_update_ratio(0.5, allow_growth=True, per="flows_*"),
     "stabilize": oc.stabilize(optax.trace(0.5)),
+    "monitor": oc.monitor(relative=True, stacked="stack"),
+    "monitored": oc.with_clipping(optax.trace(0.5), 1.0, accumulate=3, monitor=oc.monitor()),
+    "logging": oc.with_logging(oc.clip_by_global_norm(1.0)),
 }
 REPORTERS = KINDS | {
     "per_example": oc.clip_per_example(1.0, per="flows_*"),

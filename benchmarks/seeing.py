@@ -1,0 +1,82 @@
+"""Prints what `monitor`, `with_logging` and `metrics` cost, for docs/performance.md.
+
+python benchmarks/seeing.py [--rounds N] [--groups N ...]
+"""
+
+import argparse
+import functools
+import time
+import timeit
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+
+import optaxclip as oc
+import trees
+from run import ratio, row
+from timing import race
+
+
+def step_table(rounds: int) -> None:
+    """Each step against the same one without the addition. Its twin shows the noise."""
+    adamw = optax.adamw(1e-3)
+    guarded, bare = oc.with_clipping(adamw, 1.0), oc.stabilize(adamw, monitor=None)
+    watched = oc.with_clipping(adamw, 1.0, monitor=True)
+    contests = {
+        "with_clipping": {
+            "base": guarded,
+            "nothing": guarded,
+            "monitor": watched,
+            "with_logging": oc.with_logging(guarded),
+            "with_logging, every=1": oc.with_logging(guarded, lambda *_: None, every=1),
+        },
+        "stabilize": {"base": bare, "monitor": oc.stabilize(adamw)},
+    }
+    row("Step", "Added", "Step, ms", "÷ without", "Compile ÷ without", "Scratch MB, with / without")
+    row(*["---"] * 6)
+    for title, contenders in contests.items():
+        options = {"alone": False, "rounds": rounds, "compiles": 3}
+        results = race(contenders, trees.transformer(), "float32", **options)
+        base = results.pop("base")
+        for name, ours in results.items():
+            ratios = ratio(ours.step, base.step), ratio(ours.compile, base.compile)
+            scratch = f"{ours.scratch / 1e6:.2f} / {base.scratch / 1e6:.2f}"
+            row(title, name, f"{1e3 * np.median(ours.step):.1f}", *ratios, scratch)
+
+
+def compile_time(function: Callable, *args: object) -> str:
+    start = time.perf_counter()
+    jax.jit(function).lower(*args).compile()
+    return f"{time.perf_counter() - start:.1f}"
+
+
+def metrics_table(counts: list[int]) -> None:
+    """The floor is a program that computes nothing, and returns as many constants."""
+    row("Groups", "Fields", "Keys", "On the host, ms", "Compile, s", "Floor, s")
+    row(*["---"] * 6)
+    for count in counts:
+        state = oc.clip_by_leaf_norm(1.0, stacked="flows").init({"flows": jnp.ones(count)})
+        for fields in ("norm_before", None):
+            read = functools.partial(oc.metrics, state, fields=fields)
+            keys, times = len(read()), timeit.repeat(read, number=1, repeat=7)
+            traced = compile_time(functools.partial(oc.metrics, fields=fields), state)
+            floor = compile_time(lambda keys=keys: list(np.arange(keys, dtype=np.float32)))
+            host = f"{1e3 * np.median(times):.0f}"
+            row(f"{count:,}", fields or "all", f"{keys:,}", host, traced, floor)
+
+
+def main(argv: list[str] | None = None) -> None:
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("--rounds", type=int, default=100, help="timed steps for each contender")
+    parser.add_argument("--groups", type=int, nargs="+", default=[200, 1000])
+    args = parser.parse_args(argv)
+    step_table(args.rounds)
+    print()
+    metrics_table(args.groups)
+
+
+if __name__ == "__main__":
+    main()
