@@ -6,10 +6,12 @@ theme:
 nav:
   - index.md
   - stabilize.md
+  - blow-up.md
   - choosing.md
   - grouping.md
   - training-step.md
   - metrics.md
+  - loops.md
   - rules.md
   - sharding.md
   - migrating.md

@@ -15,11 +15,6 @@ _LONG = 100  # Calls with a zero gradient, after which a group that once had one
 _CAPPED, _CLIPPED = 0.9, 0.95  # Shares of steps. AutoClip is meant to clip 90%.
 _FAR = 1.5  # Times the limit. A gradient that stays closer loses little.
 
-NO_MONITOR = (
-    "Without a monitor, this state cannot tell in which layer or at which call a fault began.\n"
-    "Use oc.stabilize, pass monitor=True to with_clipping, or put oc.monitor() first in the chain."
-)
-
 
 class Finding(NamedTuple):
     event: tuple[Any, ...]  # What stays the same while the counts in the text go up.
@@ -57,10 +52,11 @@ def find(parts: list[Part]) -> list[Finding]:
         return [part for part in parts if part.role == role]
 
     monitors, clippers = each("monitor"), each("clipper")
-    explained = max((int(monitor["spoiled"][0]) for monitor in monitors), default=None)
+    spoiled = max((int(monitor["spoiled"][0]) for monitor in monitors), default=0)
+    explained = None if blind_spot(parts) else spoiled
     checks = [
         map(_nonfinite, monitors),
-        (_met_nonfinite(clipper) for clipper in clippers if clipper.is_cap or not explained),
+        (_met_nonfinite(clipper) for clipper in clippers if clipper.is_cap or not spoiled),
         (_skips(guard, explained) for guard in each("guard")),
         (_binding(clipper) for clipper in clippers if clipper.is_cap),
         map(_spike, monitors),
@@ -69,6 +65,26 @@ def find(parts: list[Part]) -> list[Finding]:
         (_binding(clipper) for clipper in clippers if not clipper.is_cap),
     ]
     return [x._replace(rank=rank) for rank, check in enumerate(checks) for x in check if x]
+
+
+def blind_spot(parts: list[Part]) -> str | None:
+    """What this state cannot tell, and how to find out."""
+    watched, guarded = (
+        max((int(part["calls"][0]) for part in parts if part.role == role), default=-1)
+        for role in ("monitor", "guard")
+    )
+    if watched < 0:
+        return (
+            "Without a monitor, this state cannot tell in which layer or at which call a fault "
+            "began.\nUse oc.stabilize, pass monitor=True to with_clipping, or put oc.monitor() "
+            "first in the chain."
+        )
+    if watched < guarded:
+        return (
+            f"The monitor saw only {watched:,} of {guarded:,} calls, and numbers only those.\n"
+            "It joined late, or it sits behind the guard and should go in front."
+        )
+    return None
 
 
 def number(value: float) -> str:
@@ -109,7 +125,7 @@ def _nonfinite(m: Part) -> Finding | None:
     still = "" if np.isfinite(m["latest_norm"]).all() else ", the latest among them"
     lines.append(f"In all, a NaN or Inf came in {m['spoiled'][0]:,} of {calls:,} calls{still}.")
     lead = call - m["spike_call"][m["spike_factor"] >= SPIKE]
-    if ((lead > 0) & (lead <= _ENOUGH)).any() or (still and _growth(m)):
+    if still and (((lead > 0) & (lead <= _ENOUGH)).any() or _growth(m)):
         lines.append("The norms rose before it, so the run diverged. Lower the learning rate.")
     else:
         lines.append("Look for a log, root, division or exp, or replay it under jax_debug_nans.")

@@ -10,7 +10,7 @@ import numpy as np
 
 from optaxclip._base.paths import abridge
 from optaxclip._inspect import kinds
-from optaxclip._inspect.findings import NO_MONITOR, Finding, Part, find
+from optaxclip._inspect.findings import Finding, Part, blind_spot, find
 
 _MOST_FINDINGS = 6  # On the page.
 _NOTHING = "This state holds no clipper, guard or monitor that keeps figures."
@@ -75,8 +75,8 @@ def report(opt_state: Any) -> Report:
         blocks.append(f"Suspects: {abridge(suspects, 3)}")
     if not findings:
         blocks.append("No findings.")
-    if not any(part.role == "monitor" for parts in runs.values() for part in parts):
-        blocks.append(NO_MONITOR)
+    if unknown := next(filter(None, map(blind_spot, runs.values())), None):
+        blocks.append(unknown)
     return Report(findings, suspects, "\n\n".join(blocks), events)
 
 

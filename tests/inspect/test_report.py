@@ -117,6 +117,17 @@ def test_without_a_monitor_it_says_what_it_knows_and_how_to_learn_more():
     assert "oc.monitor()" not in str(oc.report(oc.monitor().init(grads)))
 
 
+def test_a_monitor_behind_the_guard_is_not_taken_at_its_word():
+    report = of(oc.skip_bad_steps(oc.monitor()), f32(1, NAN, 1))
+    assert "Look for a NaN gradient" in report.findings[0] and "only 2 of 3 calls" in str(report)
+
+
+def test_a_run_that_recovers_has_not_diverged():
+    norms = calm()
+    norms[19, 1], norms[20] = 1e6, NAN
+    assert "diverged" not in of(WATCH, {"s": norms}).findings[0]
+
+
 def test_each_finding_names_its_runs_and_the_page_stays_short():
     norms = np.ones((3, 4, 40, 300), np.float32)
     norms[0, 1, 20, 7], norms[2, 3, 30, 9] = 1e3, NAN
