@@ -4,6 +4,7 @@ python benchmarks/seeing.py [--rounds N] [--groups N ...]
 """
 
 import argparse
+import contextlib
 import functools
 import time
 import timeit
@@ -19,6 +20,8 @@ import trees
 from run import ratio, row
 from timing import race
 
+PERIOD = 100  # The default `every` of `with_logging`.
+
 
 def step_table(rounds: int) -> None:
     """Each step against the same one without the addition. Its twin shows the noise."""
@@ -26,13 +29,7 @@ def step_table(rounds: int) -> None:
     guarded, bare = oc.with_clipping(adamw, 1.0), oc.stabilize(adamw, monitor=None)
     watched = oc.with_clipping(adamw, 1.0, monitor=True)
     contests = {
-        "with_clipping": {
-            "base": guarded,
-            "nothing": guarded,
-            "monitor": watched,
-            "with_logging": oc.with_logging(guarded),
-            "with_logging, every=1": oc.with_logging(guarded, lambda *_: None, every=1),
-        },
+        "with_clipping": {"base": guarded, "nothing": guarded, "monitor": watched},
         "stabilize": {"base": bare, "monitor": oc.stabilize(adamw)},
     }
     row("Step", "Added", "Step, ms", "÷ without", "Compile ÷ without", "Scratch MB, with / without")
@@ -45,6 +42,45 @@ def step_table(rounds: int) -> None:
             ratios = ratio(ours.step, base.step), ratio(ours.compile, base.compile)
             scratch = f"{ours.scratch / 1e6:.2f} / {base.scratch / 1e6:.2f}"
             row(title, name, f"{1e3 * np.median(ours.step):.1f}", *ratios, scratch)
+
+
+def training_loop(tx: optax.GradientTransformation, per_call: int) -> Callable[[], None]:
+    """Trains for one period of the log, with `per_call` steps in each call of a jitted function."""
+    params, grads = (trees.fill(trees.transformer(), "float32") for _ in range(2))
+    carry = [(params, tx.init(params))]
+
+    @functools.partial(jax.jit, donate_argnums=0)
+    def some_steps(carry, grads):
+        def step(carry, _):
+            params, state = carry
+            fresh, _ = jax.lax.optimization_barrier((grads, state))  # Or XLA measures them once.
+            updates, state = tx.update(fresh, state, params)
+            return (optax.apply_updates(params, updates), state), None
+
+        return (
+            step(carry, None)[0] if per_call == 1 else jax.lax.scan(step, carry, length=per_call)[0]
+        )
+
+    def train() -> None:
+        for _ in range(PERIOD // per_call):
+            carry[0] = some_steps(carry[0], grads)
+        jax.block_until_ready(carry)
+
+    return train
+
+
+def logging_table(rounds: int) -> None:
+    """Whole periods are timed, so that each holds one report."""
+    guarded = oc.with_clipping(optax.adamw(1e-3), 1.0)
+    row("Loop", "Step with `with_logging`, ms", "Added, ms", "÷ without")
+    row(*["---"] * 4)
+    for title, per_call in (("a jitted call for each step", 1), ("`lax.scan`", PERIOD)):
+        loops = [training_loop(tx, per_call) for tx in (oc.with_logging(guarded), guarded)]
+        with contextlib.redirect_stdout(None):
+            times = [[timeit.timeit(loop, number=1) for loop in loops] for _ in range(rounds + 1)]
+        logged, base = 1e3 * np.transpose(times[1:]) / PERIOD  # The first round compiles.
+        added = np.median(logged - base)
+        row(title, f"{np.median(logged):.1f}", f"{added:.1f}", ratio(logged, base))
 
 
 def compile_time(function: Callable, *args: object) -> str:
@@ -74,6 +110,8 @@ def main(argv: list[str] | None = None) -> None:
     parser.add_argument("--groups", type=int, nargs="+", default=[200, 1000])
     args = parser.parse_args(argv)
     step_table(args.rounds)
+    print()
+    logging_table(max(1, args.rounds // 10))
     print()
     metrics_table(args.groups)
 
