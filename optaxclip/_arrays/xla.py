@@ -142,25 +142,33 @@ def anywhere(flags: list[jax.Array]) -> jax.Array:
 anywhere.def_vmap(lambda size, batched, flags: (anywhere(flags), False))
 
 
-def when_any(flag: jax.Array, act: Callable[..., None], *args: Any) -> None:
-    """`lax.cond(flag, act, skip, *args)`, for an `act` that calls the host. `args` are constants.
+def when_any(flag: jax.Array, act: Callable[..., jax.Array], *args: Any) -> jax.Array:
+    """`lax.cond(flag, act, lambda *_: True, *args)`, for constant `args`. `act` calls the host.
 
     Under `vmap` that would call the host at every step, for each run. This acts only if any run's
     flag is set, and once: each of `args` then has the runs on its leading axes.
     """
 
     @jax.custom_batching.custom_vmap
-    def once(flag: jax.Array, args: Any) -> None:
-        lax.cond(flag.any(), lambda: act(*args), lambda: None)
+    def once(flag: jax.Array, args: Any) -> jax.Array:
+        return lax.cond(flag.any(), lambda: act(*args), lambda: True)
 
     @once.def_vmap
-    def for_all_runs(size: int, batched: list[Any], *given: Any) -> tuple[None, None]:
+    def for_all_runs(size: int, batched: list[Any], *given: Any) -> tuple[jax.Array, bool]:
         def widen(x: jax.Array, has_runs: bool) -> jax.Array:
             return x if has_runs else lax.broadcast(x, (size,))
 
-        return once(*jax.tree.map(widen, given, tuple(batched))), None
+        return once(*jax.tree.map(widen, given, tuple(batched))), False
 
-    once(flag, args)
+    return once(flag, args)
+
+
+def after(done: jax.Array, array: jax.Array) -> jax.Array:
+    """`array`, which cannot be had without `done`, a flag that is always true.
+
+    JAX and XLA drop a pure callback whose result nothing needs.
+    """
+    return jnp.where(done, array, jnp.zeros_like(array))
 
 
 def branch_on_cpu(with_branch: Callable[[], T], without_branch: Callable[[], T]) -> T:

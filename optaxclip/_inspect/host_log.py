@@ -13,7 +13,7 @@ import optax
 from jax import lax
 
 from optaxclip._arrays import xla
-from optaxclip._base import checks
+from optaxclip._base import checks, dtypes
 from optaxclip._engine import clip_state
 from optaxclip._inspect import kinds
 from optaxclip._inspect.kinds import LoggingState
@@ -54,17 +54,20 @@ def with_logging(
     period = checks.integer(every, "every", 1)
     inner, printer = optax.with_extra_args_support(tx), _Printer()
 
-    def on_host(calls: Any, states: Any) -> None:
+    def on_host(calls: Any, states: Any) -> np.bool_:
         step = int(np.asarray(calls).max())
         if log is None:
             printer.show(step, states)
         else:
             log(step, metrics(states))
+        return np.True_
 
     @jax.jit
-    def send(calls: jax.Array, states: Any) -> None:
-        call_host = functools.partial(jax.debug.callback, on_host)
-        xla.when_any(calls % period == 0, call_host, calls, states)
+    def send(calls: jax.Array, states: Any) -> jax.Array:
+        # A callback with an effect would send each call of the jitted step, due or not, through
+        # JAX's dispatch in Python, at about 30 µs for each array. So this one is declared pure.
+        call_host = functools.partial(jax.pure_callback, on_host, jax.ShapeDtypeStruct((), bool))
+        return xla.when_any(calls % period == 0, call_host, calls, states)
 
     def init(params: Any) -> LoggingState:
         printer.forget()
@@ -76,8 +79,9 @@ def with_logging(
         clip_state.require_type(state, LoggingState)
         updates, inner_state = inner.update(updates, state.inner_state, params, **extra)
         calls = optax.safe_increment(state.logged_calls)
-        send(calls, lax.stop_gradient(kinds.extract(inner_state)))
-        return updates, LoggingState(calls, inner_state)
+        sent = send(calls, lax.stop_gradient(kinds.extract(inner_state)))
+        updates = jax.tree.map(lambda x: xla.after(sent, x) if dtypes.is_inexact(x) else x, updates)
+        return updates, LoggingState(xla.after(sent, calls), inner_state)
 
     return optax.GradientTransformationExtraArgs(init, update)
 

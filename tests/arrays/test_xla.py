@@ -12,7 +12,7 @@ import pytest
 from jax import P, lax
 
 import optaxclip as oc
-from helpers import NAN, close, f32, lowered, lowered_step, norm64
+from helpers import NAN, close, f32, lowered, lowered_step, norm64, run
 from meshes import collectives, make_mesh, on_shards, place
 from optaxclip._arrays import xla
 
@@ -101,7 +101,14 @@ def runs_are_logged_together_and_only_when_due():
 
 
 def plain_when(flag, act, *args):
-    lax.cond(flag, act, lambda *_: None, *args)
+    return lax.cond(flag, act, lambda *_: True, *args)
+
+
+def a_loop_that_drops_its_state_is_logged():
+    steps = []
+    tx = oc.with_logging(oc.monitor(), lambda step, _: steps.append(step), every=2)
+    jax.jit(lambda x: run(tx, x)[0])(f32(1, 2, 3)).block_until_ready()
+    assert steps == [2]
 
 
 def the_second_pass_stays_in_its_branch_under_vmap():
@@ -147,6 +154,7 @@ TRICKS = [
     ("apart", lambda leaves: leaves, a_sharded_guard_stores_no_squares),
     ("unstack_last", lambda x: jnp.unstack(x, axis=-1), metrics_share_their_kernels),
     ("when_any", plain_when, runs_are_logged_together_and_only_when_due),
+    ("after", lambda done, array: array, a_loop_that_drops_its_state_is_logged),
     ("stored_once", lambda leaf: leaf, the_cap_stores_one_copy),
     ("only_when", lambda needed, compute: compute(), an_open_window_is_not_measured),
     ("concatenate_to_sum", jnp.concatenate, many_leaves_lose_no_precision),
