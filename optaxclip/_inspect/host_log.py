@@ -17,7 +17,7 @@ from optaxclip._base import checks, dtypes
 from optaxclip._engine import clip_state
 from optaxclip._inspect import kinds
 from optaxclip._inspect.kinds import LoggingState
-from optaxclip._inspect.metrics import metrics
+from optaxclip._inspect.metrics import figures
 from optaxclip._inspect.report import report
 
 
@@ -33,10 +33,10 @@ def with_logging(
 
     Args:
         tx: The whole optimizer, with its clippers, guard or monitor.
-        log: Called on the host as `log(step, metrics)`, where `step` is the number of calls so far.
-            Under `vmap` it is called once, and the metrics have an axis of runs. Under `pmap` or
-            `shard_map` it is called for each device. By default, the `report` is printed whenever
-            it has a new finding.
+        log: Called on the host as `log(step, metrics)`, where `step` is the number of calls so far
+            and the values are NumPy's. Under `vmap` it is called once, and they have an axis of
+            runs. Under `pmap` or `shard_map` it is called for each device. It should not raise. By
+            default, the `report` is printed whenever it has a new finding.
         every: How many calls of `update` lie between two logs.
 
     Examples:
@@ -59,7 +59,7 @@ def with_logging(
         if log is None:
             printer.show(step, states)
         else:
-            log(step, metrics(states))
+            log(step, figures(states))
         return np.True_
 
     @jax.jit

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import collections
-from collections.abc import Iterable, Mapping
+from collections.abc import Container, Iterable, Mapping
 from typing import Any
 
+import jax
 import numpy as np
 
 from optaxclip._arrays import xla
@@ -20,10 +21,10 @@ _ALL_FIELDS = list(dict.fromkeys(field for fields in FIELDS.values() for field i
 
 def metrics(
     opt_state: Any, *, fields: str | Iterable[str] | None = None, groups: bool = True
-) -> dict[str, Any]:
+) -> dict[str, jax.Array]:
     """Finds every clipper, guard and monitor in an optimizer state, and gives their figures.
 
-    Outside `jit` it fetches them in one go, and returns NumPy scalars. Inside `jit`, each key that
+    Outside `jit` it fetches them in one go, and returns arrays on the CPU. Inside, each key that
     is returned adds to the compile time, so with hundreds of groups ask only for what you need.
 
     Args:
@@ -48,6 +49,19 @@ def metrics(
     for field in wanted:
         checks.choice(field, "fields", _ALL_FIELDS)
     checks.choice(groups, "groups", (True, False))
+    found = figures(opt_state, wanted, groups)
+    if any(isinstance(value, jax.Array) for value in found.values()):
+        return found
+    # On an accelerator, each would take two more transfers. JAX_PLATFORMS can rule out the CPU.
+    platforms = jax.config.jax_platforms or "cpu"  # type: ignore[attr-defined]
+    with jax.default_device("cpu" if "cpu" in platforms else None):
+        return dict(zip(found, jax.device_put(list(found.values())), strict=True))
+
+
+def figures(
+    opt_state: Any, wanted: Container[str] = _ALL_FIELDS, groups: bool = True
+) -> dict[str, Any]:
+    """The metrics, as NumPy's scalars wherever the state can be fetched."""
     return {
         spell(reading.name, field, group): value
         for reading in read(opt_state)

@@ -101,7 +101,8 @@ def runs_are_logged_together_and_only_when_due():
 
 
 def plain_when(flag, act, *args):
-    return lax.cond(flag, act, lambda *_: True, *args)
+    each_run = jax.custom_batching.sequential_vmap(act)
+    return lax.cond(flag, each_run, lambda *_: True, *args)
 
 
 def a_loop_that_drops_its_state_is_logged():

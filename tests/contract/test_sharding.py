@@ -49,7 +49,7 @@ def assert_matches_one_device(entry, update, state):
     for index, grads in enumerate(steps):
         updates, state = update(grads, state)
         close(updates, jax.tree.map(lambda x, index=index: x[index], expected), 1e-4, 1e-6)
-    for key, value in oc.metrics(state).items():
+    for key, value in jax.jit(oc.metrics)(state).items():  # Each device's own, and not one fetch.
         for shard in value.addressable_shards:
             close(shard.data, np.broadcast_to(report[key], shard.data.shape), 1e-4)
     return updates

@@ -130,7 +130,8 @@ def test_on_the_host_one_fetch_brings_the_figures_and_not_the_optimizer(monkeypa
     state = oc.stabilize(optax.adam(1.0), per="s/*", stacked="s", accumulate=2).init(params)
     monkeypatch.setattr(jax, "device_get", lambda x: fetched.append(x) or fetch(x))
     values = oc.metrics(state).values()
-    assert len(values) > 600 and all(isinstance(value, np.generic) for value in values)
+    assert len(values) > 600 and all(isinstance(value, jax.Array) for value in values)
+    assert {(x.device.platform, x.committed) for x in values} == {("cpu", False)}
     assert len(fetched) == 1 and max(map(np.size, jax.tree.leaves(fetched))) == 100
 
 
