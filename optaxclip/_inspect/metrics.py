@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import collections
-from collections.abc import Container, Iterable, Mapping
+from collections.abc import Callable, Container, Iterable, Mapping
 from typing import Any
 
 import jax
@@ -49,32 +49,36 @@ def metrics(
     for field in wanted:
         checks.choice(field, "fields", _ALL_FIELDS)
     checks.choice(groups, "groups", (True, False))
-    found = figures(opt_state, wanted, groups)
-    if any(isinstance(value, jax.Array) for value in found.values()):
-        return found
-    # On an accelerator, each would take two more transfers. JAX_PLATFORMS can rule out the CPU.
-    platforms = jax.config.jax_platforms or "cpu"  # type: ignore[attr-defined]
-    with jax.default_device("cpu" if "cpu" in platforms else None):
-        return dict(zip(found, jax.device_put(list(found.values())), strict=True))
+    return figures(opt_state, wanted, groups, _cpu_arrays)
 
 
 def figures(
-    opt_state: Any, wanted: Container[str] = _ALL_FIELDS, groups: bool = True
+    opt_state: Any,
+    wanted: Container[str] = _ALL_FIELDS,
+    groups: bool = True,
+    split: Callable[[np.ndarray], list[Any]] = list,
 ) -> dict[str, Any]:
-    """The metrics, as NumPy's scalars wherever the state can be fetched."""
+    """The metrics. `split` cuts a fetched field along its first axis, which holds the groups."""
+
+    def by_group(column: Any) -> list[Any]:
+        is_here = isinstance(column, np.ndarray)
+        return split(np.moveaxis(column, -1, 0)) if is_here else xla.unstack_last(column)
+
     return {
         spell(reading.name, field, group): value
         for reading in read(opt_state)
         if reading.groups == [WHOLE] or (reading.groups and groups)
         for field, column in reading.fields.items()
         if field in wanted
-        for group, value in zip(reading.groups, _by_group(column), strict=True)
+        for group, value in zip(reading.groups, by_group(column), strict=True)
     }
 
 
-def _by_group(column: Any) -> Iterable[Any]:
-    is_here = isinstance(column, np.ndarray)
-    return np.moveaxis(column, -1, 0) if is_here else xla.unstack_last(column)
+def _cpu_arrays(rows: np.ndarray) -> list[jax.Array]:
+    """On an accelerator, each would take a transfer to read. JAX_PLATFORMS may rule out the CPU."""
+    platforms = jax.config.jax_platforms or "cpu"  # type: ignore[attr-defined]
+    with jax.default_device("cpu" if "cpu" in platforms else None):
+        return list(jax.device_put(rows))
 
 
 def spell(*parts: str) -> str:
