@@ -44,7 +44,9 @@ def step_table(rounds: int) -> None:
             row(title, name, f"{1e3 * np.median(ours.step):.1f}", *ratios, scratch)
 
 
-def training_loop(tx: optax.GradientTransformation, per_call: int) -> Callable[[], None]:
+def training_loop(
+    tx: optax.GradientTransformation, per_call: int, waits: bool
+) -> Callable[[], None]:
     """Trains for one period of the log, with `per_call` steps in each call of a jitted function."""
     params, grads = (trees.fill(trees.transformer(), "float32") for _ in range(2))
     carry = [(params, tx.init(params))]
@@ -64,6 +66,8 @@ def training_loop(tx: optax.GradientTransformation, per_call: int) -> Callable[[
     def train() -> None:
         for _ in range(PERIOD // per_call):
             carry[0] = some_steps(carry[0], grads)
+            if waits:
+                jax.block_until_ready(carry)
         jax.block_until_ready(carry)
 
     return train
@@ -74,8 +78,13 @@ def logging_table(rounds: int) -> None:
     guarded = oc.with_clipping(optax.adamw(1e-3), 1.0)
     row("Loop", "Step with `with_logging`, ms", "Added, ms", "÷ without")
     row(*["---"] * 4)
-    for title, per_call in (("a jitted call for each step", 1), ("`lax.scan`", PERIOD)):
-        loops = [training_loop(tx, per_call) for tx in (oc.with_logging(guarded), guarded)]
+    styles = {
+        "Python, waiting for each step": (1, True),
+        "Python, running ahead": (1, False),
+        "`lax.scan`": (PERIOD, False),
+    }
+    for title, style in styles.items():
+        loops = [training_loop(tx, *style) for tx in (oc.with_logging(guarded), guarded)]
         with contextlib.redirect_stdout(None):
             times = [[timeit.timeit(loop, number=1) for loop in loops] for _ in range(rounds + 1)]
         logged, base = 1e3 * np.transpose(times[1:]) / PERIOD  # The first round compiles.
