@@ -81,10 +81,9 @@ def test_the_study_adds_only_what_is_missing(tmp_path, capsys):
 @pytest.mark.slow
 @pytest.mark.parametrize("name", ["flow", "ResNet", "bad batches", "recurrent", "LoRA"])
 def test_a_task_learns(name):
-    task = study.load(name, 0.1)
+    task = study.load(name, 0.25)
     run = study.make_run(task, "AdamW", study.stabilized)
-    share = 0.97 if name == "LoRA" else 0.95  # LoRA starts from a trained model, and gains 5%.
-    assert run(0.1, 0, 1.0, study.BOTH) < share * study.untrained(task, 1)
+    assert run(0.1, 0, 1.0, study.BOTH) < 0.95 * study.untrained(task, 1)
 
 
 def test_the_fast_convolution_is_laxs():
