@@ -46,8 +46,9 @@ def standard_promotion():
 
 @pytest.fixture
 def x64():
-    with jax.enable_x64():
-        yield
+    jax.config.update("jax_enable_x64", True)
+    yield
+    jax.config.update("jax_enable_x64", False)
 
 
 @pytest.fixture

@@ -7,6 +7,7 @@ from typing import Any
 import jax
 from jax import lax
 
+from optaxclip._base import versions
 from optaxclip._base.paths import Path, show
 
 Axes = tuple[str, ...]
@@ -53,13 +54,13 @@ def require_bound(axes: Axes) -> None:
 
 
 def varying(leaf: Any) -> frozenset[str]:
-    return jax.typeof(leaf).manual_axis_type.varying if isinstance(leaf, jax.Array) else frozenset()
+    return versions.varying_axes(leaf) if isinstance(leaf, jax.Array) else frozenset()
 
 
 def varying_like(x: Any, like: jax.ShapeDtypeStruct) -> Any:
     """Inside `shard_map`, both sides of a branch must vary over the same mesh axes."""
-    missing = jax.typeof(like).manual_axis_type.varying - varying(x)
-    return lax.pcast(x, tuple(missing), to="varying") if missing else x
+    missing = versions.varying_axes(like) - varying(x)
+    return versions.make_varying(x, tuple(missing)) if missing else x
 
 
 def require_invariant(path: Path, leaf: Any) -> None:

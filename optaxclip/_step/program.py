@@ -56,11 +56,13 @@ class Program:
         return jax.tree.unflatten(self._structure, leaves)
 
 
-def _primitives(jaxpr: core.Jaxpr) -> Iterator[str]:
+def _primitives(jaxpr: core.Jaxpr | core.ClosedJaxpr) -> Iterator[str]:
     for equation in jaxpr.eqns:
         yield equation.primitive.name
-        for inner in core.jaxprs_in_params(equation.params):
-            yield from _primitives(inner)
+        for value in equation.params.values():
+            for inner in value if isinstance(value, tuple) else (value,):
+                if isinstance(inner, core.Jaxpr | core.ClosedJaxpr):
+                    yield from _primitives(inner)
 
 
 def _piece(whole: core.Jaxpr, inputs: Any, equations: Any, outputs: Any) -> core.Jaxpr:

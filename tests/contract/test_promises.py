@@ -6,6 +6,7 @@ import typing
 import chex
 import flax.serialization
 import jax
+import jax.export
 import jax.numpy as jnp
 import numpy as np
 import optax
@@ -204,8 +205,8 @@ def test_state_does_not_confuse_tree_get(entry):
 def test_x64(entry, dtype):
     updates, _ = run(entry.tx, entry.steps(dtype), make_params(dtype))
     assert {x.dtype for x in jax.tree.leaves(updates)} == {np.dtype(dtype)}
-    with jax.enable_x64(False):
-        expected, _ = run(entry.tx, entry.steps(), make_params())
+    jax.config.update("jax_enable_x64", False)
+    expected, _ = run(entry.tx, entry.steps(), make_params())
     close(updates, expected, rtol=1e-4, atol=1e-6)
 
 

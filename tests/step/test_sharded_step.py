@@ -11,6 +11,7 @@ from jax import P
 import optaxclip as oc
 from helpers import NAN, close, f32, once, random_like, run, slow
 from meshes import make_mesh, on_shards, place
+from optaxclip._base.versions import make_varying
 
 
 def test_one_replica_with_a_nan_loss_stops_all():
@@ -52,7 +53,7 @@ def test_independent_replicas_skip_on_their_own(accumulate):
     tx = oc.with_clipping(optax.adam(0.1), 1.0, accumulate=accumulate, specs=P())
 
     def own_run(steps):
-        state = jax.lax.pcast(tx.init(jnp.zeros(2)), "x", to="varying")
+        state = make_varying(tx.init(jnp.zeros(2)), ("x",))
         return run(tx, steps[0], state=state)[0][None]
 
     runs = random_like((4, 4, 2)).at[1, 2, 0].set(NAN)
