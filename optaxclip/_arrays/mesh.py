@@ -44,6 +44,19 @@ def shards(axes: Axes) -> int:
     return math.prod(_size(axis) or 1 for axis in axes)
 
 
+def offset(length: int, axes: Axes) -> jax.Array | int:
+    """Where this device's piece of that `length` starts, along a dimension that `axes` split."""
+    return length * lax.axis_index(axes) if axes else 0
+
+
+def own_piece(whole: jax.Array, split: Split) -> jax.Array:
+    for dimension, axes in enumerate(split):
+        if axes:
+            length = whole.shape[dimension] // shards(axes)
+            whole = lax.dynamic_slice_in_dim(whole, offset(length, axes), length, dimension)
+    return whole
+
+
 def require_bound(axes: Axes) -> None:
     for axis in axes:
         if _size(axis) is None:

@@ -29,10 +29,15 @@ class Reduction(NamedTuple):
 class Slot(NamedTuple):
     """Where one leaf belongs: the group of each of its layers, or `LEFT_OUT`."""
 
-    groups: tuple[int, ...]
+    groups: tuple[int, ...]  # In the order in which the array holds them.
     rank: int
-    layer_axis: int | None
-    layer_mesh: mesh.Axes
+    layer_axes: tuple[int, ...] = ()  # Ascending. The next two have an entry for each.
+    lengths: tuple[int, ...] = ()
+    split: mesh.Split = ()
+
+    @property
+    def own_axes(self) -> list[int]:
+        return [axis for axis in range(self.rank) if axis not in self.layer_axes]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -100,13 +105,13 @@ class GroupRouting:
         return [_take(joined, np.argsort(np.concatenate(list(by_size.values()))))]
 
     def _group_ids(self) -> list[int]:
-        plain_first = sorted(self.slots, key=lambda slot: slot.layer_axis is not None)
+        plain_first = sorted(self.slots, key=lambda slot: bool(slot.layer_axes))
         return [group for slot in plain_first for group in slot.groups]
 
     def _concatenate(self, parts: Sequence[jax.Array]) -> jax.Array:
         pairs = list(zip(parts, self.slots, strict=True))
-        plain = [lax.reshape(part, (1,)) for part, slot in pairs if slot.layer_axis is None]
-        stacks = [_all_layers(part, slot) for part, slot in pairs if slot.layer_axis is not None]
+        plain = [lax.reshape(part, (1,)) for part, slot in pairs if not slot.layer_axes]
+        stacks = [_all_layers(part, slot) for part, slot in pairs if slot.layer_axes]
         return xla.concatenate_to_sum(plain + stacks)
 
     def spread_results(self, results: Sequence[Any]) -> list[Any]:
@@ -117,11 +122,11 @@ class GroupRouting:
 
         Layers that are left out get `fill`.
         """
-        plain = sorted({slot.groups[0] for slot in self.slots if slot.layer_axis is None})
+        plain = sorted({slot.groups[0] for slot in self.slots if not slot.layer_axes})
         entries = dict(zip(plain, _entries(vectors, plain), strict=True))
         return [
             entries[slot.groups[0]]
-            if slot.layer_axis is None
+            if not slot.layer_axes
             else jax.tree.map(functools.partial(_own_layers, slot=slot, fill=fill), vectors)
             for slot in self.slots
         ]
@@ -141,17 +146,16 @@ def _take(tree: Any, index: np.ndarray) -> Any:
 
 def _all_layers(part: jax.Array, slot: Slot) -> jax.Array:
     """A stacked leaf's part as a vector that is whole on every device, however it was split."""
-    local = part.reshape(-1)
-    start = len(local) * lax.axis_index(slot.layer_mesh) if slot.layer_mesh else 0
-    return mesh.psum(xla.pad_with_zeros(local, start, len(slot.groups)), slot.layer_mesh)
+    local = lax.squeeze(part, slot.own_axes)
+    starts = list(map(mesh.offset, local.shape, slot.split))
+    whole = xla.pad_with_zeros(local, starts, slot.lengths)
+    return mesh.psum(whole, mesh.union(slot.split)).ravel()
 
 
 def _own_layers(vector: jax.Array, slot: Slot, fill: float) -> jax.Array:
-    layers = _take(jnp.pad(vector, (0, 1), constant_values=fill), np.array(slot.groups))
-    if slot.layer_mesh:
-        length = len(layers) // mesh.shards(slot.layer_mesh)
-        layers = lax.dynamic_slice_in_dim(layers, length * lax.axis_index(slot.layer_mesh), length)
-    return layers.reshape([-1 if axis == slot.layer_axis else 1 for axis in range(slot.rank)])
+    padded = jnp.pad(vector, (0, 1), constant_values=fill)
+    layers = _take(padded, np.reshape(slot.groups, slot.lengths))
+    return lax.expand_dims(mesh.own_piece(layers, slot.split), slot.own_axes)
 
 
 def _entries(vectors: Any, wanted: list[int]) -> list[Any]:

@@ -189,13 +189,14 @@ def largest_magnitude(x: jax.Array, maximum: Callable[[jax.Array], jax.Array]) -
     return lax.bitcast_convert_type(maximum(bits), x.dtype)
 
 
-def pad_with_zeros(vector: jax.Array, start: jax.Array | int, length: int) -> jax.Array:
-    """Zeros of that `length` with `vector` from `start` on, whole on every device.
+def pad_with_zeros(block: jax.Array, starts: list[Any], shape: tuple[int, ...]) -> jax.Array:
+    """Zeros of that `shape` with `block` from `starts` on, whole on every device.
 
-    If `vector` is sharded, adding it into the zeros takes an all-reduce, which joins that of the
+    If `block` is sharded, adding it into the zeros takes an all-reduce, which joins that of the
     other norms. Copying it would take an all-gather of its own.
     """
-    sharding = jax.typeof(vector).sharding
+    sharding = jax.typeof(block).sharding
     whole = sharding.update(spec=jax.P()) if any(sharding.spec) else None
-    places = jnp.zeros(length, vector.dtype).at[start + jnp.arange(len(vector), dtype=jnp.int32)]
-    return places.add(vector, unique_indices=True, out_sharding=whole)
+    index = (x + lax.broadcasted_iota(jnp.int32, block.shape, i) for i, x in enumerate(starts))
+    places = jnp.zeros(shape, block.dtype).at[tuple(index)]
+    return places.add(block, unique_indices=True, out_sharding=whole)

@@ -6,8 +6,10 @@ import dataclasses
 import difflib
 import re
 from collections.abc import Iterable, Sequence
+from glob import escape
 from typing import Any
 
+from optaxclip._base.containers import plain, refuse_nnx_filter
 from optaxclip._base.paths import Path, nodes, show
 
 
@@ -37,8 +39,10 @@ def unwrap(pattern: Any) -> Any:
 
 def as_patterns(value: Any, argument: str, expected: str) -> list[Pattern]:
     """A checked list from one pattern or several."""
+    value = plain(value)
     patterns = list(value) if isinstance(value, list | tuple) else [value]
     for pattern in patterns:
+        refuse_nnx_filter(pattern, argument)
         if not isinstance(unwrap(pattern), str):
             raise TypeError(f"`{argument}` must be {expected}; got {pattern!r}.")
         _compile(unwrap(pattern), argument)
@@ -68,7 +72,21 @@ def _compile(glob: str, argument: str) -> re.Pattern[str] | None:
     try:
         return re.compile(body if glob.startswith("/") else f"(?:.*/)?{body}", re.DOTALL)
     except re.error as error:
-        raise ValueError(f"`{argument}` pattern {glob!r} is malformed: {error.msg}.") from None
+        raise ValueError(
+            f"`{argument}` pattern {glob!r} is malformed: {error.msg}. For a key that is spelt "
+            f"so, write {escape(glob)!r}."
+        ) from None
+
+
+def _compile_for(paths: Sequence[Path], glob: str, argument: str) -> re.Pattern[str] | None:
+    """A part of `glob` that is spelt exactly as a key is, such as `w[0]`, means just that key."""
+    odd = {part for part in glob.split("/") if part.strip("*") and escape(part) != part}
+    if odd and (odd := odd.intersection(key for path in paths for key in path)):
+        parts = (escape(part) if part in odd else part for part in glob.split("/"))
+        exact = _compile("/".join(parts), argument)
+        if exact and any(exact.fullmatch("/".join(x)) for path in paths for x in nodes(path)):
+            return exact
+    return _compile(glob, argument)
 
 
 class Matcher:
@@ -77,14 +95,14 @@ class Matcher:
     Patterns without wildcards are looked up, so a list that names every group stays linear.
     """
 
-    def __init__(self, patterns: Sequence[Pattern], argument: str):
+    def __init__(self, patterns: Sequence[Pattern], argument: str, paths: Sequence[Path]):
         self._patterns = patterns
         self._argument = argument
         self._regexes: list[tuple[int, re.Pattern[str]]] = []
         self._literals: dict[str, list[int]] = {}
         self._cache: dict[Path, list[int]] = {}
         for index, glob in enumerate(map(unwrap, patterns)):
-            if regex := _compile(glob, argument):
+            if regex := _compile_for(paths, glob, argument):
                 self._regexes.append((index, regex))
             else:
                 self._literals.setdefault(glob.rstrip("/"), []).append(index)

@@ -13,6 +13,6 @@ def varying_axes(x: Any) -> frozenset[str]:
 
 
 def make_varying(x: Any, axes: tuple[str, ...]) -> Any:
-    return (
-        lax.pcast(x, axes, to="varying") if hasattr(lax, "pcast") else vars(lax)["pvary"](x, axes)
-    )
+    if hasattr(lax, "pcast"):
+        return lax.pcast(x, axes, to="varying")
+    return vars(lax)["pvary"](x, axes)

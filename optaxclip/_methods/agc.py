@@ -55,7 +55,7 @@ def adaptive_grad_clip(
             that; a leaf with at most one axis longer than 1 is one unit. That fits
             `(in, heads, head_dim)`, but a 1-D convolution `(k, in, out)` and an attention output
             `(heads, head_dim, out)` need `axis={pattern: (0, 1)}`. `"out_first"` (Equinox,
-            PyTorch) spans all but axis 0.
+            PyTorch) spans all but axis 0; a convolution's bias `(out, 1, ...)` is one unit.
 
     Examples:
         >>> params = {"body": jnp.array([[2.0, 8.0], [0.0, 0.0]]), "head": jnp.ones(1)}

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import enum
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -12,12 +12,14 @@ import numpy as np
 from optaxclip._arrays import mesh
 from optaxclip._arrays.routing import LEFT_OUT
 from optaxclip._base import checks
+from optaxclip._base.containers import plain
 from optaxclip._base.paths import Path, flatten, is_hole, natural_order, show
 from optaxclip._base.patterns import Matcher, Pattern, as_patterns
 from optaxclip._plan import prefix, selection
-from optaxclip._plan.leaves import Leaf, Stacked, describe_leaves, parse_stacked
+from optaxclip._plan.leaves import Leaf, Stacked, describe_leaves, refuse_sparse_duplicates
 from optaxclip._plan.plan import WHOLE, Plan
 from optaxclip._plan.selection import Selector
+from optaxclip._plan.stacks import parse_stacked, unstack
 
 
 class Preset(enum.Enum):
@@ -44,7 +46,10 @@ class Labels:
     source: Any
 
 
-Per = Preset | Labels | Pattern | Sequence[Pattern]
+Patterns = Pattern | Sequence[Pattern]
+Per = Preset | Labels | Patterns | Mapping[str, Patterns]
+# Each pattern with the name of its group, or with None if each node that it matches is a group.
+_Named = list[tuple[Pattern, str | None]]
 
 
 def labels(tree_or_function: Any) -> Labels:
@@ -69,16 +74,12 @@ class Grouping:
     def __init__(
         self, per: Per, stacked: Stacked, include: Selector, exclude: Selector, specs: Any = None
     ):
-        if per is UNIT:
-            raise ValueError("`per=oc.UNIT` is for adaptive_grad_clip only. Use oc.LEAF here.")
-        expected = "a pattern, a list of patterns, oc.GLOBAL, oc.LEAF or oc.labels(...)"
-        self.per = per if isinstance(per, Preset | Labels) else as_patterns(per, "per", expected)
+        self.per = _parse(plain(per))
         self._stacked = parse_stacked(stacked)
         self._include = selection.parse(include, "include")
         self._exclude = selection.parse(exclude, "exclude")
-        if self.per == [] or self._include == []:
-            argument = "per" if self.per == [] else "include"
-            raise ValueError(f"`{argument}` is an empty list. Give it at least one pattern.")
+        if self._include == []:
+            raise ValueError("`include` is an empty list. Give it at least one pattern.")
         mesh.check_specs(specs)
         self._specs = specs
 
@@ -86,14 +87,15 @@ class Grouping:
         entries, has_specs = flatten(tree), self._specs is not None
         if all(is_hole(value) for _, value in entries):
             return Plan((WHOLE,), [Leaf(path, (path,)) for path, _ in entries], {}, has_specs)
-        leaves = describe_leaves(entries, self._stacked, self._specs)
+        leaves = unstack(describe_leaves(entries, self._specs), self._stacked)
         chosen = {path for leaf in leaves if leaf.dtype is not None for path in leaf.layers}
         if self._include is not None:
             chosen &= selection.select(self._include, "include", tree, leaves)
         if self._exclude is not None:
             chosen -= selection.select(self._exclude, "exclude", tree, leaves)
 
-        name_of = self._name_groups(tree, leaves)
+        refuse_sparse_duplicates(tree, leaves, chosen)
+        name_of = self._name_groups(tree, leaves, chosen)
         names = sorted({name_of[path] for path in chosen}, key=natural_order) or [WHOLE]
         number = {name: index for index, name in enumerate(names)}
         groups = {
@@ -103,7 +105,7 @@ class Grouping:
         }
         return Plan(tuple(names), leaves, groups, has_specs)
 
-    def _name_groups(self, tree: Any, leaves: list[Leaf]) -> dict[Path, str]:
+    def _name_groups(self, tree: Any, leaves: list[Leaf], chosen: set[Path]) -> dict[Path, str]:
         paths = [path for leaf in leaves for path in leaf.layers]
         if len(set(paths)) < len(paths):
             twice = next(path for path in paths if paths.count(path) > 1)
@@ -118,10 +120,50 @@ class Grouping:
                 if leaf.dtype is not None
                 for path in leaf.layers
             }
-        matcher = Matcher(self.per, "per")
-        matches = {path: matcher.matches(path) for path in paths}
-        matcher.require_all_matched()
-        return {path: show(path[: m[0][0]]) if m else REST for path, m in matches.items()}
+        return _name_matches(self.per, paths, chosen)
+
+
+def _parse(per: Any) -> Preset | Labels | _Named:
+    if per is UNIT:
+        raise ValueError("`per=oc.UNIT` is for adaptive_grad_clip only. Use oc.LEAF here.")
+    if isinstance(per, Preset | Labels):
+        return per
+    if not isinstance(per, Mapping) or not per:
+        return [(pattern, None) for pattern in _patterns([] if per == {} else per, "")]
+    for name in per:
+        if not isinstance(name, str | int) or name == "":
+            raise TypeError(f"`per` names a group {name!r}. Use a non-empty string.")
+    return [(x, str(name)) for name in per for x in _patterns(per[name], f" for {name!r}")]
+
+
+def _patterns(given: Any, whose: str) -> list[Pattern]:
+    expected = "patterns, a {name: patterns} dict, oc.GLOBAL, oc.LEAF or oc.labels(...)"
+    if not (patterns := as_patterns(given, "per", expected)):
+        raise ValueError(f"`per` is an empty list{whose}. Give it at least one pattern.")
+    return patterns
+
+
+def _name_matches(per: _Named, paths: list[Path], chosen: set[Path]) -> dict[Path, str]:
+    matcher = Matcher([pattern for pattern, _ in per], "per", paths)
+    matches = {path: matcher.matches(path) for path in paths}
+    matcher.require_all_matched()
+    names = {}
+    for path, found in matches.items():
+        if found and path in chosen:
+            name, *others = sorted({per[i][1] or show(path[: found[0][0]]) for _, i in found})
+            if others:
+                raise ValueError(
+                    f"`per` puts {show(path)} in both {name!r} and {others[0]!r}. Narrow the "
+                    "patterns of one."
+                )
+            names[path] = name
+    if len(names) < len(chosen) and REST in names.values():
+        raise ValueError(
+            f"`per` makes a group {REST!r}, which is also the name for the leaves that match "
+            f"nothing, such as {show(min(chosen - names.keys()))}. Match those too, or give the "
+            "group another name with a {name: patterns} dict."
+        )
+    return dict.fromkeys(chosen, REST) | names
 
 
 def _label(label: Any, leaf: Leaf) -> str:

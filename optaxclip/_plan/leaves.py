@@ -4,13 +4,13 @@ import dataclasses
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 
 from optaxclip._arrays import mesh
-from optaxclip._base import checks
 from optaxclip._base.dtypes import is_inexact
-from optaxclip._base.paths import Path, show
-from optaxclip._base.patterns import Matcher, Pattern, as_patterns
+from optaxclip._base.paths import Path, flatten, show
+from optaxclip._base.patterns import Pattern
 from optaxclip._plan import prefix
 
 Stacked = Pattern | Sequence[Pattern] | Mapping[Any, int] | None
@@ -25,36 +25,28 @@ class Leaf:
     dtype: Any = None
     shape: tuple[int, ...] = ()  # Of the whole array, not of this device's piece.
     split: mesh.Split = ()
-    layer_axis: int | None = None
+    layer_axes: tuple[int, ...] = ()  # The outermost stack's first. The last varies fastest.
 
     @property
     def own_axes(self) -> tuple[int, ...]:
         """The axes of one layer."""
-        return tuple(axis for axis in range(len(self.shape)) if axis != self.layer_axis)
+        return tuple(axis for axis in range(len(self.shape)) if axis not in self.layer_axes)
 
     @property
     def layer_shape(self) -> tuple[int, ...]:
         return tuple(self.shape[axis] for axis in self.own_axes)
 
+    @property
+    def stack_shape(self) -> tuple[int, ...]:
+        return tuple(self.shape[axis] for axis in self.layer_axes)
 
-def parse_stacked(stacked: Stacked) -> dict[Pattern, int]:
-    expected = "a pattern, a list of patterns or a {pattern: axis} dict"
-    if isinstance(stacked, Mapping):
-        patterns = as_patterns(list(stacked), "stacked", expected)
-        return {pattern: checks.integer(stacked[pattern], "stacked") for pattern in patterns}
-    return dict.fromkeys([] if stacked is None else as_patterns(stacked, "stacked", expected), 0)
+    def split_at(self, axis: int) -> mesh.Axes:
+        return self.split[axis] if axis < len(self.split) else ()
 
 
-def describe_leaves(
-    entries: Sequence[tuple[Path, Any]], stacked: dict[Pattern, int], specs: Any
-) -> list[Leaf]:
-    leaves = [
-        _leaf(path, value, mesh.split_of(spec))
-        for (path, value), spec in zip(
-            entries, prefix.broadcast(specs, entries, "specs"), strict=True
-        )
-    ]
-    return _unstack(leaves, stacked) if stacked else leaves
+def describe_leaves(entries: Sequence[tuple[Path, Any]], specs: Any) -> list[Leaf]:
+    by_leaf = zip(entries, prefix.broadcast(specs, entries, "specs"), strict=True)
+    return [_leaf(path, value, mesh.split_of(spec)) for (path, value), spec in by_leaf]
 
 
 def _leaf(path: Path, value: Any, split: mesh.Split) -> Leaf:
@@ -72,53 +64,20 @@ def _leaf(path: Path, value: Any, split: mesh.Split) -> Leaf:
     return Leaf(path, (path,), jnp.result_type(value), whole, split)
 
 
-def _unstack(leaves: list[Leaf], stacked: dict[Pattern, int]) -> list[Leaf]:
-    patterns = list(stacked)
-    matcher = Matcher(patterns, "stacked")
-    stacks: dict[tuple[Path, int], list[int]] = {}
-    seen, outermost = set(), set()
-    for position, leaf in enumerate(leaves):
-        if matches := matcher.matches(leaf.path):
-            top, first = matches[0]
-            stacks.setdefault((leaf.path[:top], stacked[patterns[first]]), []).append(position)
-            seen |= {index for _, index in matches}
-            outermost |= {index for depth, index in matches if depth == top}
-    matcher.require_all_matched()
-    if nested := seen - outermost:
-        raise ValueError(
-            f"`stacked` pattern {patterns[min(nested)]!r} lies inside another stack, and stacks "
-            "do not nest. Name only one of the two."
-        )
+def refuse_sparse_duplicates(tree: Any, leaves: list[Leaf], chosen: set[Path]) -> None:
+    """The stored values of a sparse array are its elements only if no index comes twice."""
 
-    result = list(leaves)
-    for (node, axis), positions in stacks.items():
-        length = _length(node, [leaves[position] for position in positions], axis)
-        for position in positions:
-            leaf = leaves[position]
-            below = leaf.path[len(node) :]
-            result[position] = dataclasses.replace(
-                leaf,
-                layers=tuple((*node, str(layer), *below) for layer in range(length)),
-                layer_axis=axis % len(leaf.shape) if leaf.shape else None,
-            )
-    return result
+    def is_sparse(node: Any) -> bool:
+        return hasattr(type(node), "todense")
 
-
-def _length(node: Path, members: list[Leaf], axis: int) -> int:
-    lengths: dict[int, Leaf] = {}
-    for leaf in members:
-        if leaf.dtype is None:
-            continue
-        if not -len(leaf.shape) <= axis < len(leaf.shape):
-            raise ValueError(
-                f"`stacked` puts layers on axis {axis} of {show(leaf.path)}, which has shape "
-                f"{leaf.shape}. Narrow the pattern or name another axis."
-            )
-        lengths.setdefault(leaf.shape[axis], leaf)
-    if len(lengths) > 1:
-        found = " but ".join(f"{show(leaf.path)} has {n}" for n, leaf in lengths.items())
-        raise ValueError(
-            f"The leaves of the `stacked` node {show(node)} disagree on the number of layers "
-            f"along axis {axis}: {found}. Narrow the pattern or name another axis."
-        )
-    return next(iter(lengths), 1)
+    if not any(map(is_sparse, jax.tree.leaves(tree, is_sparse))):
+        return
+    for path, node in flatten(tree, is_sparse):
+        if is_sparse(node) and not getattr(node, "unique_indices", False):
+            inside = (leaf for leaf in leaves if leaf.path[: len(path)] == path)
+            if any(not chosen.isdisjoint(leaf.layers) for leaf in inside):
+                raise ValueError(
+                    f"{show(path)} is a sparse array that may hold an index twice, so its stored "
+                    "values are not its elements. Call a BCOO's sum_duplicates(nse=...), or build "
+                    "it with unique_indices=True if that is so, or call todense(), or exclude it."
+                )

@@ -10,6 +10,7 @@ import numpy as np
 from jax.typing import ArrayLike
 
 from optaxclip._base import checks
+from optaxclip._base.containers import plain
 from optaxclip._base.dtypes import as_float
 from optaxclip._base.paths import abridge
 from optaxclip._base.patterns import Matcher, as_patterns
@@ -27,7 +28,7 @@ class Limit:
     def __init__(self, limit: LimitLike, argument: str, *, signed: bool = False):
         self.argument = argument
         self._signed = signed
-        self.patterns = None
+        self.patterns, limit = None, plain(limit)
         if isinstance(limit, Mapping):
             self.patterns = as_patterns(list(limit), argument, "a dict with patterns for keys")
         given = limit.values() if isinstance(limit, Mapping) else [limit]
@@ -95,8 +96,9 @@ class Limit:
         """For each group, which of `values` applies."""
         if self.patterns is None:
             return [0] * len(names)
-        matcher = Matcher(self.patterns, self.argument)
-        found = [matcher.first(tuple((name or "_all").split("/"))) for name in names]
+        paths = [tuple((name or "_all").split("/")) for name in names]
+        matcher = Matcher(self.patterns, self.argument, paths)
+        found = [matcher.first(path) for path in paths]
         matcher.require_all_matched()
         missed = [name or "_all" for name, index in zip(names, found, strict=True) if index is None]
         if missed:

@@ -47,12 +47,9 @@ class Plan:
     @functools.cached_property
     def routing(self) -> GroupRouting:
         mesh.require_bound(self.mesh_axes)
-        slots = []
-        for leaf, groups in zip(self.chosen, self.groups.values(), strict=True):
-            layer_mesh = next((a for i, a in enumerate(leaf.split) if i == leaf.layer_axis), ())
-            slots.append(Slot(groups, len(leaf.shape), leaf.layer_axis, layer_mesh))
+        slots = tuple(map(_slot, self.chosen, self.groups.values()))
         reductions = tuple(reduction(leaf, leaf.own_axes) for leaf in self.chosen)
-        return GroupRouting(reductions, bool(self.mesh_axes), tuple(slots), len(self.names))
+        return GroupRouting(reductions, bool(self.mesh_axes), slots, len(self.names))
 
     def sizes(self) -> np.ndarray:
         """The number of elements in each group."""
@@ -110,6 +107,15 @@ class Plan:
             if not self.has_specs:
                 mesh.require_invariant(leaf.path, value)
         return [jnp.asarray(given[leaf.path]) for leaf in self.chosen]
+
+
+def _slot(leaf: Leaf, groups: tuple[int, ...]) -> Slot:
+    if not leaf.layer_axes:
+        return Slot(groups, len(leaf.shape))
+    axes = tuple(sorted(leaf.layer_axes))
+    table = np.reshape(groups, leaf.stack_shape).transpose(np.argsort(leaf.layer_axes))
+    split = tuple(map(leaf.split_at, axes))
+    return Slot(tuple(table.ravel().tolist()), len(leaf.shape), axes, table.shape, split)
 
 
 def reduction(leaf: Leaf, axes: tuple[int, ...]) -> Reduction:

@@ -11,6 +11,7 @@ import jax
 import numpy as np
 
 from optaxclip._base import checks
+from optaxclip._base.containers import plain, refuse_nnx_filter
 from optaxclip._base.paths import Path, flatten, show
 from optaxclip._base.patterns import Matcher, OptionalPattern, as_patterns, no_match, unwrap
 from optaxclip._plan import prefix
@@ -59,9 +60,11 @@ def parse(selector: Selector, argument: str) -> list[Any] | None:
             f"`{argument}` must be {_EXPECTED}; got {selector!r}. optax.inject_hyperparams calls "
             f"a mask function as a schedule: if you use it, add static_args=({argument!r},)."
         )
+    selector = plain(selector)
     is_list = type(selector) in (list, tuple) and (not selector or any(map(_is_selector, selector)))
     selectors = list(selector) if is_list else [selector]
     for one in selectors:
+        refuse_nnx_filter(one, argument)
         if isinstance(unwrap(one), str):
             as_patterns(one, argument, _EXPECTED)
         elif not _is_selector(one) and not callable(one):
@@ -79,7 +82,7 @@ def _flag(value: Any, argument: str) -> bool:
 def select(selectors: list[Any], argument: str, tree: Any, leaves: Sequence[Leaf]) -> set[Path]:
     """The paths, layer by layer, that any of `selectors` picks."""
     paths = [path for leaf in leaves for path in leaf.layers]
-    matcher = Matcher([one for one in selectors if isinstance(unwrap(one), str)], argument)
+    matcher = Matcher([one for one in selectors if isinstance(unwrap(one), str)], argument, paths)
     picked = {path for path in paths if matcher.matches(path)}
     matcher.require_all_matched()
     for one in selectors:

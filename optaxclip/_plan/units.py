@@ -7,6 +7,7 @@ import jax
 
 from optaxclip._arrays.routing import Reduction, UnitRouting
 from optaxclip._base import checks
+from optaxclip._base.containers import plain
 from optaxclip._base.paths import show
 from optaxclip._base.patterns import Matcher, as_patterns
 from optaxclip._plan.leaves import Leaf
@@ -22,15 +23,16 @@ class UnitAxes:
 
     def __init__(self, axis: Axis, layout: Layout):
         checks.word(layout, "layout", Layout)
-        self._out_last = layout == "out_last"
+        self._out_last, axis = layout == "out_last", plain(axis)
         by_pattern = axis if isinstance(axis, Mapping) else {}
         self._patterns = as_patterns(list(by_pattern), "axis", "a dict with patterns for keys")
         self._choices = [_parse(value) for value in by_pattern.values()]
         self._fallback = None if isinstance(axis, Mapping) else _parse(axis)
 
     def reductions(self, plan: Plan) -> tuple[Reduction, ...]:
-        matcher = Matcher(self._patterns, "axis")
-        found = {path: matcher.first(path) for leaf in plan.leaves for path in leaf.layers}
+        paths = [path for leaf in plan.leaves for path in leaf.layers]
+        matcher = Matcher(self._patterns, "axis", paths)
+        found = {path: matcher.first(path) for path in paths}
         if plan.groups:
             matcher.require_all_matched()
         reductions = []
@@ -70,10 +72,16 @@ class UnitAxes:
                 )
             return tuple(sorted(axes))
         if not self._out_last:
-            return own[1:]
+            return own if _is_padded_bias(leaf) else own[1:]
         if sum(length > 1 for length in shape) <= 1:
             return own
         return own[:1] if len(own) <= 3 else own[:-1]
+
+
+def _is_padded_bias(leaf: Leaf) -> bool:
+    """Equinox gives a convolution's bias the shape (out, 1, ...), which a weight can have too."""
+    name, rest = leaf.path[-1:], leaf.layer_shape[1:]
+    return set(rest) == {1} and (name == ("bias",) or (len(rest) > 1 and name != ("weight",)))
 
 
 def _parse(axis: OneAxis) -> tuple[int, ...] | None:

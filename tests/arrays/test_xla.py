@@ -171,7 +171,7 @@ TRICKS = [
     ("largest_magnitude", lambda x, maximum: maximum(jnp.abs(x)), a_maximum_keeps_a_nan),
     (
         "pad_with_zeros",
-        lambda x, start, n: lax.dynamic_update_slice(jnp.zeros(n, x.dtype), x, [start]),
+        lambda x, starts, shape: lax.dynamic_update_slice(jnp.zeros(shape, x.dtype), x, starts),
         sharded_layers_are_not_gathered,
     ),
 ]

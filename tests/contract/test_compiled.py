@@ -93,3 +93,12 @@ def test_the_program_does_not_grow_with_a_stack(make):
         return lowered(make(1.0, stacked="flows"), trees.stacked_flows(count)).as_text().count("\n")
 
     assert operations(1000) <= operations(10)
+
+
+@pytest.mark.parametrize("make", [oc.clip_by_leaf_norm, oc.adaptive_grad_clip])
+def test_the_program_does_not_grow_with_a_nested_stack(make):
+    def operations(*counts):
+        shapes = {"layers": {"experts": (*counts, 4, 4), "router": (counts[0], 4, 4)}}
+        return lowered(make(1.0, stacked=["layers", "experts"]), shapes).as_text().count("\n")
+
+    assert max(operations(4, 100), operations(100, 4)) <= operations(4, 4)

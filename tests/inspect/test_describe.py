@@ -18,3 +18,19 @@ def test_describe():
         "                   s/n (not a float)",
     ]
     assert oc.describe(f32(1)).splitlines()[1].split() == ["(global)", "1", "_root", "(1,)"]
+
+
+def test_nested_stacks_and_named_groups():
+    params = {"s": {"experts": jnp.ones((2, 2, 5)), "router": jnp.ones((2, 3))}}
+    table = oc.describe(
+        params, per={"first": "experts/0"}, stacked=["s", "experts"], exclude="s/1/*/1"
+    )
+    assert table.splitlines() == [
+        "group       size  leaves",
+        "first         10  s/0/experts/0 (5,)",
+        "                  s/1/experts/0 (5,)",
+        "_rest         11  s/0/experts/1 (5,)",
+        "                  s/0/router (3,)",
+        "                  s/1/router (3,)",
+        "(left out)     5  s/1/experts/1 (5,)",
+    ]

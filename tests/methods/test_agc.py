@@ -72,3 +72,18 @@ def test_a_zeroed_unit_is_left_out_of_the_figures():
     fields = "norm_before", "norm_after", "clip_rate", "nonfinite_steps"
     close([found[f"clip/{field}/w"] for field in fields], [5, 2**0.5, 0.5, 1])
     close([found[f"clip/{field}/lost"] for field in fields], [jnp.nan, 0, 0, 1])
+
+
+@pytest.mark.parametrize(
+    ("name", "shape", "expected"),
+    [
+        ("b", (2, 1, 1), [0.3, 0.4]),
+        ("bias", (2, 1), [0.3, 0.4]),
+        ("w", (2, 1), [1e-4, 0.5]),
+        ("weight", (2, 1, 1, 1), [1e-4, 0.5]),
+    ],
+)
+def test_a_convolutions_bias_is_one_unit_with_outputs_first(name, shape, expected):
+    grads, params = ({name: x.reshape(shape)} for x in (f32(3, 4), f32(0, 5)))
+    updates, _ = once(oc.adaptive_grad_clip(0.1, layout="out_first"), grads, params)
+    close(updates[name].ravel(), expected)
