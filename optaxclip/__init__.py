@@ -5,9 +5,10 @@
 None for no limit. The clippers also share these options:
 
 - `per`: which leaves are measured and scaled together. A pattern such as `"flows_*"` or a list of
-  them, `oc.GLOBAL`, `oc.LEAF` or `oc.labels(...)`.
+  them, a `{name: patterns}` dict, `oc.GLOBAL`, `oc.LEAF` or `oc.labels(...)`.
 - `ord`: the p of the norm. None (2), a positive number or `"inf"`.
 - `stacked`: the nodes whose leaves hold scanned layers. Patterns, or a `{pattern: axis}` dict.
+  Stacks may nest.
 - `include`, `exclude`: which leaves are clipped at all. A pattern, a compiled regex, a boolean
   mask, `oc.where(...)`, or a list of these.
 - `nonfinite`: what becomes of a group that holds a NaN or Inf. `"propagate"` or `"zero"`.
@@ -36,7 +37,11 @@ from optaxclip._methods.leaf_norm import clip_by_leaf_norm
 from optaxclip._methods.median import clip_by_median
 from optaxclip._methods.monitor import monitor
 from optaxclip._methods.per_example import clip_per_example
+from optaxclip._methods.qk import qk_clip
 from optaxclip._methods.rolling_std import clip_by_rolling_std
+from optaxclip._methods.spam import spam_clip
+from optaxclip._methods.spectral import soft_spectral_clip
+from optaxclip._methods.stable_adamw import stable_adamw
 from optaxclip._methods.subtree_norm import clip_by_subtree_norm
 from optaxclip._methods.update_ratio import clip_by_update_ratio
 from optaxclip._methods.value import clip, clip_by_value
@@ -80,9 +85,13 @@ __all__ = [
     "metrics",
     "monitor",
     "optional",
+    "qk_clip",
     "report",
     "skip_bad_steps",
+    "soft_spectral_clip",
+    "spam_clip",
     "stabilize",
+    "stable_adamw",
     "tree_norm",
     "unscale",
     "upgrade_state",

@@ -38,6 +38,12 @@ class Entry:
     reports_norms: bool = True  # It has `norm_before` and `norm_after`.
     one_all_reduce: bool = True  # On a mesh, it talks no more than Optax's global clip.
     calls_host: bool = False
+    remembers: bool = False  # Its result depends on earlier steps, so it cannot do without a state.
+    has_moments: bool = False  # It keeps arrays as large as the parameters.
+    optimizes: bool = False  # It is Adam within.
+    multiplies: bool = False  # It takes matrix products, of whole matrices.
+    sharp: bool = True  # What is under its limit passes untouched.
+    counts_nan: bool = True  # If it measures: it has metrics, and a bad step leaves no trace.
     typical: bool = False  # The quick tests run it in the costly suites too.
 
     @property
@@ -91,9 +97,21 @@ def _skipping(sigma, window, specs=None):
     return oc.skip_bad_steps(optax.identity(), sigma=sigma, window=window, specs=specs)
 
 
+def _with_logits(threshold, specs=None):
+    """The two flows stand in for a query of four heads and a key of two."""
+    tx = oc.qk_clip(threshold, query="flows_0", key="flows_1", head_axis=-1, specs=specs)
+
+    def update(updates, state, params=None, **extra):
+        logits = {"/": jnp.array([9.0, 4.0, -1.0, 2.0])}
+        return tx.update(updates, state, params, max_logits=logits, **extra)
+
+    return optax.GradientTransformationExtraArgs(tx.init, update)
+
+
 LAYERS = {"per": ["flows_*", "stack/*"], "stacked": "stack"}
 ELEMENTWISE = {"measures": False, "reports_norms": False}
-STEP = {"via": _guarded, "static": ("accumulate",), "widens": True}
+NO_METRICS = {"reports_norms": False, "counts_nan": False, "sharp": False, "one_all_reduce": False}
+STEP = {"via": _guarded, "remembers": True, "static": ("accumulate",), "widens": True}
 CATALOG = {
     "global": Entry("clip_by_global_norm", {"max_norm": 1.0}, typical=True),
     "global-inf": Entry("clip_by_global_norm", {"max_norm": 1.0, "ord": "inf"}),
@@ -108,15 +126,19 @@ CATALOG = {
     ),
     "agc": Entry("adaptive_grad_clip", {"clipping": 0.9, "stacked": "stack"}, one_all_reduce=False),
     "agc-groups": Entry("adaptive_grad_clip", {"clipping": 0.5, "per": "*"}),
-    "autoclip": Entry("autoclip", {"window": 4, **LAYERS}, static=("window",)),
-    "zclip": Entry("zclip", {"warmup": 3, "max_norm": 50.0, **LAYERS}, typical=True),
-    "adagc": Entry("adagc", {"warmup": 2}),
-    "rolling_std": Entry("clip_by_rolling_std", {"window": 6}, static=("window",)),
-    "median": Entry("clip_by_median", {"window": 4, **LAYERS}, static=("window",)),
-    "update_ratio": Entry(
-        "clip_by_update_ratio", {"max_ratio": 0.5, "allow_growth": True, **LAYERS}
+    "autoclip": Entry("autoclip", {"window": 4, **LAYERS}, static=("window",), remembers=True),
+    "zclip": Entry(
+        "zclip", {"warmup": 3, "max_norm": 50.0, **LAYERS}, typical=True, remembers=True
     ),
-    "rule": Entry("clip_by_rule", {"rule": oc.Rule(jnp.zeros, _twice_the_last), "per": "*"}),
+    "adagc": Entry("adagc", {"warmup": 2}, remembers=True),
+    "rolling_std": Entry("clip_by_rolling_std", {"window": 6}, static=("window",), remembers=True),
+    "median": Entry("clip_by_median", {"window": 4, **LAYERS}, static=("window",), remembers=True),
+    "update_ratio": Entry(
+        "clip_by_update_ratio", {"max_ratio": 0.5, "allow_growth": True, **LAYERS}, remembers=True
+    ),
+    "rule": Entry(
+        "clip_by_rule", {"rule": oc.Rule(jnp.zeros, _twice_the_last), "per": "*"}, remembers=True
+    ),
     "per_example": Entry(
         "clip_per_example",
         {"max_norm": 1.0, **LAYERS},
@@ -124,8 +146,39 @@ CATALOG = {
         one_all_reduce=False,
         typical=True,
     ),
+    "spam": Entry(
+        "spam_clip",
+        {"threshold": 900.0, "warmup": 2, "stacked": "stack", "exclude": "stack/1"},
+        **ELEMENTWISE,
+        remembers=True,
+        has_moments=True,
+    ),
+    "spectral": Entry(
+        "soft_spectral_clip",
+        {"max_norm": {"stack/1": 1.0, "*": 4.0}, "stacked": "stack"},
+        static=("steps",),
+        **NO_METRICS,
+        multiplies=True,
+    ),
+    "stable_adamw": Entry(
+        "stable_adamw",
+        {"learning_rate": 0.1, "stacked": "stack"},
+        **NO_METRICS,
+        widens=True,
+        remembers=True,
+        has_moments=True,
+        optimizes=True,
+    ),
+    "qk": Entry(
+        "qk_clip", {"threshold": 3.0}, _with_logits, **ELEMENTWISE, limits=False, sharp=False
+    ),
     "skip": Entry(
-        "skip_bad_steps", {"sigma": 4.0, "window": 8}, _skipping, ("window",), reports_norms=False
+        "skip_bad_steps",
+        {"sigma": 4.0, "window": 8},
+        _skipping,
+        ("window",),
+        reports_norms=False,
+        remembers=True,
     ),
     "unscale": Entry(
         "unscale",
@@ -152,11 +205,18 @@ CATALOG = {
         widens=True,
         reports_norms=False,  # Not of a first gradient whose square overflows, which it skips.
         one_all_reduce=False,
+        remembers=True,
     ),
     "monitor": Entry(
-        "monitor", {"relative": True, "stacked": "stack"}, limits=False, reports_norms=False
+        "monitor",
+        {"relative": True, "stacked": "stack"},
+        limits=False,
+        reports_norms=False,
+        remembers=True,
     ),
-    "with_logging": Entry("with_logging", {"max_norm": 1.0}, _logged, calls_host=True),
+    "with_logging": Entry(
+        "with_logging", {"max_norm": 1.0}, _logged, calls_host=True, remembers=True
+    ),
     "from_config": Entry("from_config", {"max_norm": 1.0}, _configured),
 }
 

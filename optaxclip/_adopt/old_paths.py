@@ -6,7 +6,7 @@ from typing import Any
 
 from optaxclip._adopt import config, upgrade
 from optaxclip._base import patterns
-from optaxclip._engine import clip_state, rule, windows
+from optaxclip._engine import clip_state, counting, rule, windows
 from optaxclip._inspect import describe, metrics
 from optaxclip._methods import (
     adagc,
@@ -28,7 +28,7 @@ from optaxclip._step import accumulate, assemble, guard, judge, loss_scale
 
 _STATES: dict[str, type] = {
     "_state": clip_state.ClipState,
-    "_by_value": value.ClipByValueState,
+    "_by_value": counting.ClipByValueState,
     "_skip": judge.SkipState,
     "_accumulate": accumulate.AccumulateState,
     "_window": windows.Window,

@@ -1,7 +1,7 @@
 """The `specs` option: what is split over which mesh axes inside `shard_map` or `pmap`."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import jax
@@ -55,6 +55,42 @@ def own_piece(whole: jax.Array, split: Split) -> jax.Array:
             length = whole.shape[dimension] // shards(axes)
             whole = lax.dynamic_slice_in_dim(whole, offset(length, axes), length, dimension)
     return whole
+
+
+def replicated(x: jax.Array) -> jax.Array:
+    """`x`, whole on every device if its type says that it is sharded."""
+    return _resharded(x, jax.P())
+
+
+def sharded_like(x: jax.Array, like: jax.Array) -> jax.Array:
+    """`jnp.where` shards an array that it broadcasts, but not one that has its shape already."""
+    return _resharded(x, jax.typeof(like).sharding.spec, like) if x.shape == like.shape else x
+
+
+def _resharded(x: jax.Array, spec: Any, like: jax.Array | None = None) -> jax.Array:
+    sharding = jax.typeof(x if like is None else like).sharding
+    return jax.sharding.reshard(x, sharding.update(spec=spec)) if any(sharding.spec) else x
+
+
+def on_whole(
+    function: Callable[[jax.Array], jax.Array],
+    x: jax.Array,
+    dimensions: Iterable[int],
+    split: Split,
+) -> jax.Array:
+    """Applies `function` with those dimensions gathered, and shards its result as `x` is."""
+    gathered, spec = set(dimensions), jax.typeof(x).sharding.spec
+    split = tuple(axes if i in gathered else () for i, axes in enumerate(split))
+    whole = _resharded(x, jax.P(*(None if i in gathered else e for i, e in enumerate(spec))))
+    for dimension, axes in enumerate(split):
+        if axes:
+            whole = lax.all_gather(whole, axes, axis=dimension, tiled=True)
+    return _resharded(own_piece(function(whole), split), spec, like=x)
+
+
+def to_agree(value: jax.Array, leaves: Iterable[Any], split_over: Axes) -> Axes:
+    """The mesh axes over which devices share `leaves`, and so must settle on one `value`."""
+    return union([split_over, varying(value).difference(*map(varying, leaves))])
 
 
 def require_bound(axes: Axes) -> None:

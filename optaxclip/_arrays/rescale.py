@@ -7,7 +7,7 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 
-from optaxclip._arrays import xla
+from optaxclip._arrays import mesh, xla
 from optaxclip._arrays.norms import Norm
 from optaxclip._arrays.routing import Routing
 from optaxclip._base.dtypes import widen
@@ -65,7 +65,7 @@ def rescale(
 def _multiply(leaf: jax.Array, factors: Factors, zero_nonfinite: bool) -> jax.Array:
     """Cheap enough for XLA to repeat inside the optimizer's kernels, so no copy is stored."""
     x = widen(leaf)
-    first, second = factors
+    first, second = (mesh.sharded_like(factor, x) for factor in factors)
     # Multiplying by 1 would flush subnormal numbers to zero.
     x = jnp.where(second == 1, x, x * first.astype(x.dtype) * second.astype(x.dtype))
     return xla.narrow(jnp.where(second == 0, 0, x) if zero_nonfinite else x, leaf.dtype)

@@ -8,6 +8,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+STEP_KEYWORDS = ("value", "loss_scale", "skip", "flush")
+
 
 def is_traced(value: Any) -> bool:
     return isinstance(value, jax.core.Tracer)
@@ -82,7 +84,7 @@ def order(ord: Any) -> float:
     if ord is None:
         return 2.0
     if isinstance(ord, str):
-        p = np.asarray(math.inf if ord == "inf" else math.nan)
+        p = np.asarray(math.inf if ord in ("inf", "infinity") else math.nan)
     else:
         p = real(ord, "ord", expected)
     if p.ndim or not p > 0:
@@ -93,6 +95,22 @@ def order(ord: Any) -> float:
 def metric_name(name: Any) -> None:
     if not isinstance(name, str) or not name:
         raise TypeError(f'`name` must be a non-empty string such as "clip", got {name!r}.')
+
+
+def weight_keyword(weight_by: Any, example: str) -> None:
+    taken = (*STEP_KEYWORDS, "updates", "state", "params", "")
+    if weight_by is not None and (not isinstance(weight_by, str) or weight_by in taken):
+        raise ValueError(
+            f'`weight_by` must name a keyword of your own, such as "{example}"; got {weight_by!r}.'
+        )
+
+
+def given_weight(weight: Any, keyword: str) -> Any:
+    if weight is None:
+        raise TypeError(
+            f"With weight_by={keyword!r}, call update(grads, state, params, {keyword}=...)."
+        )
+    return weight
 
 
 def transformation(value: Any, argument: str) -> None:

@@ -49,6 +49,12 @@ def as_patterns(value: Any, argument: str, expected: str) -> list[Pattern]:
     return patterns
 
 
+def some_patterns(value: Any, argument: str, expected: str, whose: str = "") -> list[Pattern]:
+    if not (patterns := as_patterns(value, argument, expected)):
+        raise ValueError(f"`{argument}` is an empty list{whose}. Give it at least one pattern.")
+    return patterns
+
+
 _TOKEN = re.compile(r"(?<![^/])\*\*/|\*\*|\[!?+\]?+[^\]/]*\]|.", re.DOTALL)
 _WILDCARDS = {"**/": "(?:.*/)?", "**": ".+", "*": "[^/]*", "?": "[^/]"}
 

@@ -1,6 +1,7 @@
 """The state of a clipper. Its fields are a stored format: see docs/architecture.md."""
 
 import zlib
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 import jax
@@ -12,7 +13,8 @@ from optaxclip._base.dtypes import cast_like
 from optaxclip._base.paths import abridge, natural_order
 from optaxclip._engine.options import Options
 from optaxclip._plan.grouping import GLOBAL
-from optaxclip._plan.plan import WHOLE, Plan
+from optaxclip._plan.limits import Limit
+from optaxclip._plan.plan import LOOKAHEAD, WHOLE, Plan
 
 
 class ClipState(NamedTuple):
@@ -61,6 +63,7 @@ class Outcome(NamedTuple):
     finite: jax.Array
     clipped: jax.Array  # The share of the group that was scaled down.
     any_finite: jax.Array | None = None  # If given, the figures are of the finite pieces only.
+    empty: jax.Array | None = None  # Whether there was only padding, which is no step at all.
 
 
 def store_prefix(name: str) -> dict[str, tuple[()]]:
@@ -119,7 +122,31 @@ def foreign_state(problem: str) -> ValueError:
     )
 
 
+def is_absent(state: Any) -> bool:
+    """Optax's clippers have no state, so its users pass None or an `EmptyState`."""
+    return state is None or (isinstance(state, tuple | list | dict) and not state)
+
+
+def needs_state(reason: str = "this transformation remembers earlier steps") -> ValueError:
+    return ValueError(
+        f"`state` is empty, but {reason}. Pass what init(params) or the last update returned, or "
+        "carry a run over with oc.upgrade_state."
+    )
+
+
+def require_no_schedule(limits: Iterable[Limit]) -> None:
+    for limit in limits:
+        if limit.is_scheduled:
+            raise needs_state(f"`{limit.argument}` is a schedule, which needs a count of the steps")
+
+
+def require_present(state: Any) -> None:
+    if is_absent(state):
+        raise needs_state()
+
+
 def require_type(state: Any, kind: type) -> None:
+    require_present(state)
     if not isinstance(state, kind):
         raise foreign_state(f"it is a {type(state).__name__}, not a {kind.__name__}")
 
@@ -129,10 +156,21 @@ def outline(tree: Any) -> Any:
     return jax.tree.structure(tree), [jnp.shape(leaf) for leaf in jax.tree.leaves(tree)]
 
 
+def _in_lookahead(group: str) -> bool:
+    return group.partition("/")[0] in optax.LookaheadParams._fields
+
+
+def is_of_lookahead(state: Any) -> bool:
+    """Whether its groups lie in both copies of the weights, of which only one has gradients."""
+    return len({name.partition("/")[0] for name in group_names(state) if _in_lookahead(name)}) == 2
+
+
 def require_groups(state: Any, rows: jax.Array, plan: Plan) -> None:
     """`rows` is any of the state's arrays that has one entry for each group."""
     names = group_names(state) or [WHOLE]
     if names != list(plan.names) or rows.shape != (len(names),):
+        if is_of_lookahead(state) and not any(map(_in_lookahead, plan.names)):
+            raise ValueError(LOOKAHEAD)
         held, wanted = (abridge([n or "global" for n in ns]) for ns in (names, plan.names))
         raise foreign_state(
             f"it has {rows.size} rows for the groups [{held}], but the gradients form [{wanted}]"
@@ -171,6 +209,8 @@ def record(state: ClipState, outcome: Outcome, rule_state: Any) -> ClipState:
         rate += jnp.where(outcome.any_finite, change, 0)
         for field, value in (("clipped_steps", -partial), ("clipped_fraction", rate)):
             figures[field] = jnp.where(partial > 0, value, figures[field])
+    if (empty := outcome.empty) is not None:
+        figures = {key: jnp.where(empty, getattr(state, key), x) for key, x in figures.items()}
     history = keep_rows(outcome.finite, rule_state, state.rule_state)
     return cast_like(state._replace(rule_state=history, **lax.stop_gradient(figures)), state)
 

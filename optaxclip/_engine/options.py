@@ -8,7 +8,7 @@ from optaxclip._plan.grouping import GLOBAL, Grouping, Per
 from optaxclip._plan.leaves import Stacked
 from optaxclip._plan.selection import Selector
 
-Ord = float | Literal["inf"] | None
+Ord = float | Literal["inf", "infinity"] | None
 Nonfinite = Literal["propagate", "zero"]
 
 

@@ -8,6 +8,8 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
+from optaxclip._engine.clip_state import needs_state
+
 
 @dataclasses.dataclass(frozen=True)
 class Measurement:
@@ -19,16 +21,22 @@ class Measurement:
         norm: The gradient's norm. It is always finite: a group that holds a NaN or Inf shows 0,
             and the engine discards the rule's new state for that group.
         size: The number of elements, as a float.
-        step: The number of finite steps before this one, as an int32.
         extra: The keyword arguments that `update` was given.
     """
 
     norm: jax.Array
     size: jax.Array
-    step: jax.Array
     extra: Mapping[str, Any]
+    _step: jax.Array | None = dataclasses.field(repr=False)  # None if `update` was given no state.
     _measure_params: Callable[[], jax.Array] = dataclasses.field(repr=False)
     _last_norm: jax.Array = dataclasses.field(repr=False)  # By group, and perhaps not finite.
+
+    @property
+    def step(self) -> jax.Array:
+        """The number of finite steps before this one, as an int32."""
+        if self._step is None:
+            raise needs_state("the rule reads `step`")
+        return self._step
 
     @property
     def param_norm(self) -> jax.Array:

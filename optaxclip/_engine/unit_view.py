@@ -26,7 +26,7 @@ def each_unit(axes: UnitAxes) -> Scope:
 class UnitView(View):
     """The leaves whose units have one shape form a batch."""
 
-    def __init__(self, axes: UnitAxes, options: Options, updates: Any, params: Any):
+    def __init__(self, axes: UnitAxes, options: Options, updates: Any, params: Any, extra: Any):
         super().__init__(options, updates, params)
         self.axes, self.idle = axes, not self.plan.groups
 

@@ -25,7 +25,7 @@ class View:
 
     idle = False  # Whether this call leaves the state as it is.
 
-    def __init__(self, options: Options, updates: Any, params: Any):
+    def __init__(self, options: Options, updates: Any, params: Any, extra: Any = None):
         self.options, self.updates, self.params = options, updates, params
         self.plan = self.make_plan()
 
@@ -68,7 +68,7 @@ class View:
 class Scope(NamedTuple):
     """A kind of piece: how to view a call, and what `init` must know before there is one."""
 
-    view: Callable[[Options, Any, Any], View]
+    view: Callable[[Options, Any, Any, Any], View]  # Of the updates, `params` and the keywords.
     check: Callable[[Plan], object] = lambda plan: None
     has_limit: bool = True  # Whether a group has one limit to report.
     averages: bool = False  # Whether a group reports the mean of its pieces' norms.

@@ -14,11 +14,13 @@ import optax
 from optaxclip._base import checks
 from optaxclip._base.paths import flatten, unboxed
 from optaxclip._engine.clip_state import ClipState
+from optaxclip._engine.counting import ClipByValueState
 from optaxclip._inspect import reading
 from optaxclip._inspect.reading import Reading
 from optaxclip._methods.monitor import MonitorState
+from optaxclip._methods.qk import QKClipState
+from optaxclip._methods.spam import SpamState
 from optaxclip._methods.update_ratio import UpdateRatioState
-from optaxclip._methods.value import ClipByValueState
 from optaxclip._step.accumulate import AccumulateState, WeightedState
 from optaxclip._step.judge import SkipState
 
@@ -38,6 +40,8 @@ class Kind(NamedTuple):
 KINDS: dict[type, Kind] = {
     ClipState: Kind("clipped_fraction", None, reading.read_clipper, reading.trim_clipper),
     ClipByValueState: Kind("clamp_steps"),
+    SpamState: Kind("spam_steps"),
+    QKClipState: Kind("qk_steps"),
     MonitorState: Kind("spike_factor", None, reading.read_monitor),
     SkipState: Kind("consecutive_skips", "inner_state", reading.read_guard, reading.trim_guard),
     AccumulateState: Kind("mini_step", "inner_opt_state"),  # Also the fields of optax.MultiSteps.

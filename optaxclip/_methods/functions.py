@@ -11,6 +11,7 @@ import jax.numpy as jnp
 from optaxclip._arrays.norms import Norm, measure
 from optaxclip._arrays.rescale import judge, rescale
 from optaxclip._arrays.routing import GroupRouting
+from optaxclip._base import checks
 from optaxclip._engine.bounds import Bounds
 from optaxclip._engine.options import Nonfinite, Options, Ord
 from optaxclip._plan.grouping import GLOBAL, Per
@@ -23,6 +24,7 @@ from optaxclip._plan.selection import Selector
 def tree_norm(
     tree: Any,
     ord: Ord = None,
+    squared: bool = False,
     *,
     per: Per = GLOBAL,
     stacked: Stacked = None,
@@ -34,6 +36,9 @@ def tree_norm(
 
     For the shared options, see `help(optaxclip)`.
 
+    Args:
+        squared: Whether to return its square, which may overflow.
+
     Returns:
         A scalar, or a `{group: scalar}` dict if `per` is given.
 
@@ -41,10 +46,11 @@ def tree_norm(
         >>> print(oc.tree_norm({"w": jnp.array([300, 400], jnp.float16)}))
         500.0
     """
+    checks.choice(squared, "squared", (True, False))
     options = Options(per, ord, stacked, include, exclude, specs=specs)
     plan = options.grouping.plan(tree)
     (norm,) = measure(plan.take(tree), plan.routing, options.p)
-    return _report(norm, plan, per)
+    return _report(Norm.of(norm.value**2) if squared else norm, plan, per)
 
 
 def clip_grad_norm(
@@ -97,7 +103,7 @@ def clip_grad_value(
         [-1.   0.5]
     """
     options = Options(GLOBAL, None, stacked, include, exclude, nonfinite, specs)
-    return Bounds(Limit(max_value, "max_value"), min_value, options).apply(grads, None)
+    return Bounds(Limit(max_value, "max_value"), min_value, options).clamp(grads, None)
 
 
 def clip_backward(

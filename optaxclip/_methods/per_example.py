@@ -21,6 +21,7 @@ def clip_per_example(
     max_norm: LimitLike,
     *,
     reduce: Reduce = "mean",
+    weight_by: str | None = None,
     per: Per = GLOBAL,
     ord: Ord = None,
     stacked: Stacked = None,
@@ -43,6 +44,10 @@ def clip_per_example(
     Args:
         max_norm: The largest norm that one example's gradient may have.
         reduce: `"mean"` or `"sum"`.
+        weight_by: A keyword, such as `"mask"`, by which `update` must be given a weight for each
+            example. It applies after clipping, to the result and the metrics, and the mean divides
+            by the total weight. An example of weight 0 is padding, and may hold anything. One whose
+            weight is negative or not finite is treated as if it held a NaN.
         specs: Describes the gradients, example axis included. If that axis is split, the result
             covers the examples of all devices.
 
@@ -53,5 +58,6 @@ def clip_per_example(
         [0.5  0.25]
     """
     checks.word(reduce, "reduce", Reduce)
+    checks.weight_keyword(weight_by, "mask")
     options = Options(per, ord, stacked, include, exclude, nonfinite, specs_of_one(specs), name)
-    return clipper(FIXED, options, each_example(reduce, specs), max_norm=max_norm)
+    return clipper(FIXED, options, each_example(reduce, weight_by, specs), max_norm=max_norm)

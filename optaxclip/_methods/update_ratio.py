@@ -81,4 +81,4 @@ def clip_by_update_ratio(
         return limit, UpdateRatioState(weights, floored, jnp.minimum(m.norm, limit))
 
     options = Options(per, ord, stacked, include, exclude, nonfinite, specs, name)
-    return clipper(Rule(init, update), options, max_ratio=max_ratio)
+    return clipper(Rule(init, update), options, only_reports=not allow_growth, max_ratio=max_ratio)

@@ -2,23 +2,17 @@
 
 from __future__ import annotations
 
-from typing import Any, NamedTuple
+from typing import Any
 
-import jax
-import jax.numpy as jnp
 import optax
 
-from optaxclip._engine import clip_state
 from optaxclip._engine.bounds import Bounds
+from optaxclip._engine.counting import counting
 from optaxclip._engine.options import Nonfinite, Options
 from optaxclip._plan.grouping import GLOBAL
 from optaxclip._plan.leaves import Stacked
 from optaxclip._plan.limits import Limit, LimitLike
 from optaxclip._plan.selection import Selector
-
-
-class ClipByValueState(NamedTuple):
-    clamp_steps: jax.Array
 
 
 def clip_by_value(
@@ -76,15 +70,4 @@ def clip(
 
 
 def _transformation(bounds: Bounds) -> optax.GradientTransformationExtraArgs:
-    def init(params: Any) -> ClipByValueState:
-        bounds.check(params)
-        return ClipByValueState(jnp.zeros((), jnp.int32))
-
-    def update(
-        updates: Any, state: ClipByValueState, params: Any = None, **extra: Any
-    ) -> tuple[Any, ClipByValueState]:
-        clip_state.require_type(state, ClipByValueState)
-        step = state.clamp_steps
-        return bounds.apply(updates, step), ClipByValueState(optax.safe_increment(step))
-
-    return optax.GradientTransformationExtraArgs(init, update)
+    return counting(bounds.check, lambda tree, step, *_: bounds.clamp(tree, step), bounds.limits)

@@ -14,7 +14,7 @@ from optaxclip._arrays.routing import LEFT_OUT
 from optaxclip._base import checks
 from optaxclip._base.containers import plain
 from optaxclip._base.paths import Path, flatten, is_hole, natural_order, show
-from optaxclip._base.patterns import Matcher, Pattern, as_patterns
+from optaxclip._base.patterns import Matcher, Pattern, some_patterns
 from optaxclip._plan import prefix, selection
 from optaxclip._plan.leaves import Leaf, Stacked, describe_leaves, refuse_sparse_duplicates
 from optaxclip._plan.plan import WHOLE, Plan
@@ -138,9 +138,7 @@ def _parse(per: Any) -> Preset | Labels | _Named:
 
 def _patterns(given: Any, whose: str) -> list[Pattern]:
     expected = "patterns, a {name: patterns} dict, oc.GLOBAL, oc.LEAF or oc.labels(...)"
-    if not (patterns := as_patterns(given, "per", expected)):
-        raise ValueError(f"`per` is an empty list{whose}. Give it at least one pattern.")
-    return patterns
+    return some_patterns(given, "per", expected, whose)
 
 
 def _name_matches(per: _Named, paths: list[Path], chosen: set[Path]) -> dict[Path, str]:

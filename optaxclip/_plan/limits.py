@@ -45,6 +45,10 @@ class Limit:
             raise ValueError(f"`{self.argument}` must be {allowed}, got {value}. None is no limit.")
         return number
 
+    @property
+    def is_scheduled(self) -> bool:
+        return any(map(callable, self.values))
+
     def require_single(self, reason: str) -> None:
         if self.patterns is not None or np.size(self.values[0]) != 1:
             raise TypeError(f"`{self.argument}` must be one number or schedule: {reason}.")

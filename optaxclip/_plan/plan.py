@@ -9,6 +9,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 
 from optaxclip._arrays import mesh
 from optaxclip._arrays.routing import LEFT_OUT, GroupRouting, Reduction, Slot
@@ -16,6 +17,10 @@ from optaxclip._base.paths import flatten, is_hole, show
 from optaxclip._plan.leaves import Leaf
 
 WHOLE = ""  # The name of the global group.
+LOOKAHEAD = (
+    "`params` holds the fast and the slow weights of optax.lookahead, but the gradients are of one "
+    "copy. Put lookahead outside: optax.lookahead(oc.with_clipping(optimizer, clipper), ...)."
+)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -76,6 +81,10 @@ class Plan:
             values[position] = value
         return jax.tree.unflatten(structure, values)
 
+    def put_layers(self, tree: Any, new: list[jax.Array]) -> Any:
+        """The same, but the layers of a stack that are not selected stay as they are."""
+        return self.put(tree, self.routing.restore_left_out(new, self.take(tree, measured=False)))
+
     def copy(self, source: Any, target: Any) -> Any:
         """`target` with its selected leaves replaced by those of `source`."""
         return self.put(target, self.take(source, measured=False))
@@ -84,7 +93,9 @@ class Plan:
         """`tree` with None in place of the float and complex leaves that are not selected."""
         return self.left_out.put(tree, [None] * len(self.left_out.groups))
 
-    def take_params(self, params: Any, grads: Sequence[jax.Array]) -> list[jax.Array]:
+    def take_params(
+        self, params: Any, grads: Sequence[jax.Array], *, measured: bool = True
+    ) -> list[jax.Array]:
         """The parameters that belong to the selected gradients."""
         if params is None:
             raise ValueError(
@@ -93,6 +104,8 @@ class Plan:
         given = dict(flatten(params))
         fix = "Pass the tree that the gradients were taken of."
         known = {leaf.path for leaf in self.leaves}
+        if isinstance(params, optax.LookaheadParams) and known.isdisjoint(given):
+            raise ValueError(LOOKAHEAD)
         for path in given:
             if path not in known and not is_hole(given[path]):
                 raise ValueError(f"`params` has {show(path)}, but the gradients do not. {fix}")
@@ -104,7 +117,7 @@ class Plan:
                     f"In `params`, {show(leaf.path)} is {found}, but its gradient has shape "
                     f"{grad.shape}. {fix}"
                 )
-            if not self.has_specs:
+            if measured and not self.has_specs:
                 mesh.require_invariant(leaf.path, value)
         return [jnp.asarray(given[leaf.path]) for leaf in self.chosen]
 

@@ -11,10 +11,12 @@ from optaxclip._arrays.norms import measure, vector_norm
 from optaxclip._arrays.routing import LEFT_OUT
 from optaxclip._base.dtypes import as_float
 from optaxclip._engine.clip_state import ClipState
+from optaxclip._engine.counting import ClipByValueState
 from optaxclip._engine.driver import Clipper
 from optaxclip._engine.options import Options
 from optaxclip._engine.source import Source
-from optaxclip._methods.value import ClipByValueState
+from optaxclip._methods.qk import QKClipState
+from optaxclip._methods.spam import SpamState
 from optaxclip._plan.plan import Plan
 from optaxclip._step import overflow
 
@@ -26,10 +28,20 @@ def is_clipper_state(state: Any) -> bool:
 def optimizer_state(optimizer: Any, params: Any) -> Any:
     """Swapped arguments would train, but clip the updates in place of the gradients."""
     state = optimizer.init(params)
-    if is_clipper_state(state):
+    if is_clipper_state(state) or isinstance(state, SpamState):
         raise TypeError(
             "`optimizer` is a clipper. The order is with_clipping(optimizer, clipper), and "
             "stabilize takes only the optimizer."
+        )
+    return state
+
+
+def clipper_state(clipper: Any, params: Any) -> Any:
+    state = clipper.init(params)
+    if QKClipState in map(type, jax.tree.leaves(state, lambda x: type(x) is QKClipState)):
+        raise TypeError(
+            "`clipper` holds qk_clip, which acts on updates and not on gradients. Put it after the "
+            "optimizer: with_clipping(optax.chain(optimizer, oc.qk_clip()), clipper)."
         )
     return state
 

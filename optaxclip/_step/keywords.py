@@ -20,8 +20,7 @@ class Call:
     """The scalars of one call, each averaged over the devices that must reach the same decision."""
 
     def __init__(self, plan: Plan, updates: Any):
-        self._split_over = plan.mesh_axes
-        self._apart = frozenset[str]().union(*map(mesh.varying, plan.take(updates)))
+        self._split_over, self._leaves = plan.mesh_axes, plan.take(updates)
 
     def number(self, value: Any, keyword: str, meaning: str) -> jax.Array:
         number = as_float(value)
@@ -29,8 +28,7 @@ class Call:
             raise ValueError(f"`{keyword}` must be {meaning}, got shape {number.shape}.")
         if not checks.is_traced(value):
             return number.reshape(())
-        replicas = mesh.varying(number) - self._apart
-        return mesh.pmean(number.reshape(()), mesh.union([self._split_over, replicas]))
+        return mesh.pmean(number.reshape(()), mesh.to_agree(number, self._leaves, self._split_over))
 
     def loss(self, value: Any) -> jax.Array | None:
         return None if value is None else self.number(value, "value", "the scalar loss, averaged")
@@ -39,11 +37,7 @@ class Call:
         """Takes it out of `extra`. It is inf if it is negative or not finite."""
         if keyword is None:
             return as_float(1)
-        if extra.get(keyword) is None:
-            raise TypeError(
-                f"With weight_by={keyword!r}, call update(grads, state, params, {keyword}=...)."
-            )
-        weight = as_float(extra.pop(keyword))
+        weight = as_float(checks.given_weight(extra.pop(keyword, None), keyword))
         return self.number(jnp.where(weight >= 0, weight, jnp.inf), keyword, "one total weight")
 
     def flag(self, value: Any, keyword: str) -> jax.Array:

@@ -8,18 +8,18 @@ import optax
 from jax import lax
 
 from optaxclip._arrays.norms import measure_coarsely
+from optaxclip._base import checks
 from optaxclip._engine import clip_state
 from optaxclip._engine.source import Source
 from optaxclip._methods.monitor import Monitor, MonitorState
 from optaxclip._plan.grouping import Grouping
-from optaxclip._plan.plan import Plan
+from optaxclip._plan.plan import LOOKAHEAD, Plan
 from optaxclip._step import accumulate, loss_scale
-from optaxclip._step.clipped import clip, optimizer_state
+from optaxclip._step.clipped import clip, clipper_state, optimizer_state
 from optaxclip._step.conditional import tentatively, update_if
 from optaxclip._step.judge import Judge, SkipState
 from optaxclip._step.keywords import Call, spell_checker
 
-_KEYWORDS = ["value", "loss_scale", "skip", "flush"]
 _MICRO_BATCH = Judge("micro_batch")
 
 
@@ -40,28 +40,30 @@ class Step:
         weight_by: str | None,
         monitor: Monitor | None,
     ):
-        taken = [*_KEYWORDS, "updates", "state", "params"]
-        if weight_by is not None and (not isinstance(weight_by, str) or weight_by in [*taken, ""]):
-            raise ValueError(
-                f'`weight_by` must name a keyword of your own, such as "tokens"; got {weight_by!r}.'
-            )
+        checks.weight_keyword(weight_by, "tokens")
         self.optimizer = optax.with_extra_args_support(optimizer)
         self.clipper = optax.with_extra_args_support(clipper)
         self.judge, self.grouping, self.every, self.weight_by = judge, grouping, every, weight_by
         self.monitor = monitor
-        known = [*_KEYWORDS, weight_by] if weight_by else _KEYWORDS
+        known = [*checks.STEP_KEYWORDS, *filter(None, [weight_by])]
         self.check_spelling = spell_checker(known, optimizer, clipper)
 
     def init(self, params: Any) -> Any:
         plan = self.grouping.plan(params)
-        inner = self.clipper.init(params), optimizer_state(self.optimizer, params)
+        inner = clipper_state(self.clipper, params), optimizer_state(self.optimizer, params)
         state = self.judge.init(inner)
         if self.every != 1:
             window = accumulate.initial(plan, params, state, weighted=bool(self.weight_by))
             state = _MICRO_BATCH.init(window)
-        if self.monitor is None:
-            return optax.EmptyState(), state
-        return self.monitor.init(plan.only_selected(params)), state
+        seen = self.monitor.init(plan.only_selected(params)) if self.monitor else optax.EmptyState()
+        grouped = (
+            x for x in (seen, inner[0]) if isinstance(x, MonitorState | clip_state.ClipState)
+        )
+        if isinstance(params, optax.LookaheadParams) and any(
+            map(clip_state.is_of_lookahead, grouped)
+        ):
+            raise ValueError(LOOKAHEAD)
+        return seen, state
 
     def update(self, updates: Any, state: Any, params: Any = None, **extra: Any) -> tuple[Any, Any]:
         seen, guard = _pair(state)
@@ -147,6 +149,7 @@ class Step:
 
 
 def _pair(state: Any) -> Any:
+    clip_state.require_present(state)
     if not isinstance(state, tuple | list) or len(state) != 2:
         raise clip_state.foreign_state(f"it has a {type(state).__name__} in place of a pair")
     return state

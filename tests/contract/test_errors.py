@@ -65,6 +65,19 @@ def raises(message):
         (lambda: oc.clip_by_rolling_std(window=1), "`window`"),
         (lambda: oc.clip_by_rule(1.0), "`rule` must be a function"),
         (lambda: oc.clip_per_example(1, reduce="max"), "`reduce`"),
+        (lambda: oc.clip_per_example(1, weight_by="params"), "`weight_by` must name"),
+        (lambda: oc.spam_clip(-1), "`threshold`"),
+        (lambda: oc.spam_clip(decay=2), "`decay`"),
+        (lambda: oc.spam_clip(warmup=500), "`warmup` must be below `reset_every`"),
+        (lambda: oc.soft_spectral_clip(1, steps=0), "`steps`"),
+        (lambda: oc.soft_spectral_clip(f32(1, 2)), "`max_norm` must be one number"),
+        (lambda: oc.stable_adamw("1e-3"), "`learning_rate` must be a number"),
+        (lambda: oc.stable_adamw(0.1, b2=1), "`b2` must be below 1"),
+        (lambda: oc.qk_clip(0), "`threshold` must be above 0"),
+        (lambda: oc.qk_clip(alpha=2), "`alpha`"),
+        (lambda: oc.qk_clip(query=[]), "`query` is an empty list"),
+        (lambda: oc.qk_clip(head_axis=None), "`head_axis` must be an integer"),
+        (lambda: oc.tree_norm(TREE, 2, "flows_*"), "`squared`"),
         (lambda: oc.skip_bad_steps(optax.adam), "`inner` must be an Optax transformation"),
         (lambda: oc.with_clipping(1.0, SGD), "`optimizer` must be an Optax transformation"),
         (lambda: oc.with_clipping(SGD, -1.0), "`clipper` must be zero or more"),
@@ -118,6 +131,11 @@ def test_when_built(build, message):
         (oc.with_clipping(SGD, CLIP, exclude="haed"), "`exclude` pattern 'haed'"),
         (oc.unscale(exclude="haed"), "`exclude` pattern 'haed'"),
         (oc.with_clipping(CLIP, SGD), r"The order is with_clipping\(optimizer, clipper\)"),
+        (oc.with_clipping(oc.spam_clip(), SGD), "`optimizer` is a clipper"),
+        (
+            oc.with_clipping(SGD, oc.qk_clip(query="bias", key="head", head_axis=0)),
+            "`clipper` holds qk_clip.* after the optimizer",
+        ),
         (oc.with_clipping(oc.clip(1), SGD, accumulate=2), "`optimizer` is a clipper"),
     ],
 )
@@ -174,6 +192,7 @@ def test_a_state_of_another_grouping_or_method(tx, other):
         (oc.clip_by_rule(oc.Rule(jnp.zeros, lambda m, s: (1, s[0]))), {}, "structure and shapes"),
         (oc.clip_by_rule(oc.Rule(jnp.arange, lambda m, s: (1, m.norm))), {}, "truncate"),
         (oc.clip_per_example(1), {}, "same examples"),
+        (oc.stable_adamw(0.1), {}, r"Call update\(grads, state, params\)"),
         (oc.clip(f32(1, 2, 3)), {}, "does not broadcast"),
         (oc.skip_bad_steps(SGD), {"value": f32(1, 2)}, "`value` must be the scalar loss"),
         (oc.unscale(), {"loss_scale": 0}, "`loss_scale`"),
@@ -226,3 +245,12 @@ def test_a_static_value_that_arrives_traced(factory, options, argument):
     with raises(rf"static_args=\('{argument}',\)"):
         step()
     step(static_args=argument)
+
+
+@pytest.mark.parametrize(
+    ("mask", "message"), [(None, r"params, mask=...\)"), (f32(1), "each of the 2 examples")]
+)
+def test_a_mask_that_does_not_fit(mask, message):
+    tx = oc.clip_per_example(1, weight_by="mask")
+    with raises(message):
+        tx.update(f32(3, 4), tx.init(0.0), mask=mask)

@@ -14,7 +14,7 @@ from helpers import close, f64, once, same_bits
 pytestmark = pytest.mark.full_compiler
 
 
-@each(per_example=False, accumulates=False, costly=True)
+@each(per_example=False, accumulates=False, sharp=True, costly=True)
 def test_under_the_limit_comes_back_bit_for_bit(entry):
     grads = entry.grads(scale=1e-3)
     grads["flows_0"]["bias"] = jnp.asarray(np.resize(np.float32([1e-40, -0.0, 1e-3, -1e-45]), 16))

@@ -73,7 +73,7 @@ def test_a_resumed_run_equals_an_unbroken_one(entry, through_orbax):
     same_bits(advance(restored, steps[3:]), unbroken)
 
 
-@each(accumulates=False)
+@each(accumulates=False, has_moments=False)
 def test_state_does_not_grow_with_the_parameters(entry):
     def size(factor):
         wide = jax.tree.map(lambda x: jnp.repeat(x, factor, -1) if x.ndim else x, make_params())
@@ -141,7 +141,8 @@ def test_lowers_for_accelerators(entry, platform):
     export = jax.export.export(jax.jit(tx.update), platforms=[platform])
     text = export(grads, tx.init(params), params).mlir_module()
     assert "stablehlo." in text
-    for banned in ("callback", "f64", "dot_general", "convolution", "infeed", "outfeed"):
+    products = () if entry.multiplies else ("dot_general",)
+    for banned in ("callback", "f64", *products, "convolution", "infeed", "outfeed"):
         assert banned not in "\n".join(x for x in text.splitlines() if not x.startswith("#loc"))
 
 
@@ -189,7 +190,7 @@ def test_tree_map_params_reaches_only_the_optimizer(entry):
     assert set(jax.tree.leaves(jax.tree.broadcast(specs, state))) == {jax.P()}
 
 
-@each()
+@each(optimizes=False)
 def test_state_does_not_confuse_tree_get(entry):
     params = make_params()
     state = optax.chain(entry.tx, optax.scale_by_adam()).init(params)
@@ -210,7 +211,7 @@ def test_x64(entry, dtype):
     close(updates, expected, rtol=1e-4, atol=1e-6)
 
 
-@each(measures=True, limits=True, costly=True)
+@each(measures=True, limits=True, counts_nan=True, costly=True)
 def test_a_nan_step_is_counted_and_leaves_no_trace(entry):
     tx, params, steps = entry.tx, make_params(), entry.steps()
     bad = [optax.tree.full_like(steps[0], value) for value in (NAN, -jnp.inf)]
@@ -226,5 +227,22 @@ def test_a_nan_step_is_counted_and_leaves_no_trace(entry):
 @each(stateful=True)
 def test_refuses_the_state_of_another_transformation(entry):
     tx, params = entry.tx, make_params()
-    with pytest.raises(ValueError, match="state"):
-        tx.update(entry.grads(), optax.EmptyState(), params)
+    with pytest.raises(ValueError, match="`state` belongs to another"):
+        tx.update(entry.grads(), optax.trace(0.9).init(params), params)
+
+
+@each(remembers=False, costly=True)
+def test_without_a_history_it_needs_no_state(entry):
+    tx, params, grads = entry.tx, make_params(), entry.grads()
+    expected, _ = jax.jit(tx.update)(grads, tx.init(params), params)
+    for state in (None, optax.EmptyState()):
+        updates, returned = jax.jit(tx.update)(grads, state, params)
+        close(updates, expected)
+        assert type(returned) is type(state)
+
+
+@each(remembers=True)
+@pytest.mark.parametrize("state", [None, optax.EmptyState()])
+def test_with_a_history_it_asks_for_its_state(entry, state):
+    with pytest.raises(ValueError, match=r"`state` is empty, .* init\(params\)"):
+        entry.tx.update(entry.grads(), state, make_params())

@@ -66,7 +66,8 @@ def test_jit(entry, kind, axis_type):
     with jax.set_mesh(mesh):
         update, state = jax.jit(tx.update), tx.init(params)
         updates = assert_matches_one_device(entry, lambda g, s: update(shard(g), s, params), state)
-        assert collectives(tx.update, shard(entry.grads()), state, params)[0] == []
+        moves, _ = collectives(tx.update, shard(entry.grads()), state, params)
+        assert entry.multiplies or moves == []
     for leaf, like in zip(jax.tree.leaves(updates), jax.tree.leaves(params), strict=True):
         assert leaf.sharding.is_equivalent_to(like.sharding, like.ndim)
 

@@ -187,3 +187,38 @@ def test_per_example(inputs, case, tolerance):
     updates, state = once(tx, grads, params)
     matches(updates, case["outputs"]["sum"], tolerance)
     close({key: 6 * oc.metrics(state)[key] for key in counts}, counts)
+
+
+@cases("spam_clip")
+def test_spam(inputs, case, tolerance):
+    given = case["parameters"]
+    tx = oc.spam_clip(
+        given["threshold"],
+        decay=given["beta2"],
+        warmup=given["grad_accu_steps"],
+        reset_every=given["DeltaT"],
+    )
+    assert case["outputs"]["a"] != inputs["a"]
+    matches(run(tx, sequence(inputs))[0], case["outputs"], tolerance)
+
+
+@cases("stable_adamw")
+def test_stable_adamw(inputs, case, tolerance):
+    given, params = case["parameters"], arrays(inputs["params0"])
+    tx = oc.stable_adamw(given["lr"], *given["betas"], given["eps"], given["weight_decay"])
+
+    def step(carry, grads):
+        updates, state = tx.update(grads, carry[1], carry[0])
+        params = optax.apply_updates(carry[0], updates)
+        return (params, state), {f"params_{key}": params[key] for key in params}
+
+    _, path = jax.lax.scan(step, (params, tx.init(params)), sequence(inputs))
+    matches(path, case["outputs"], tolerance)
+
+
+@cases("spectra_soft_clip")
+def test_soft_spectral(inputs, case, tolerance):
+    tx = oc.soft_spectral_clip(case["parameters"]["clip_c"], steps=case["parameters"]["ns_iter"])
+    clipped, _ = once(tx, arrays(inputs["grads"]))
+    for key in ("wide", "tall"):
+        matches(clipped[key], case["outputs"]["grads"][key], tolerance)

@@ -4,9 +4,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from jax import P
+from jax.sharding import AxisType
 
 import optaxclip as oc
-from helpers import NAN, clip64, close, f64, once, random_like, run
+from helpers import NAN, clip64, close, f32, f64, once, random_like, run
+from meshes import make_mesh, on_shards, place
 
 
 def test_per_example_against_numpy():
@@ -49,3 +52,58 @@ def test_per_example_refuses_a_plain_gradient():
     params = {"w": jnp.ones((4, 3)), "b": jnp.ones(4)}
     with pytest.raises(ValueError, match=r"One example of b .* has shape \(\)"):
         once(oc.clip_per_example(1.0), params, params)
+
+
+@pytest.mark.parametrize("nonfinite", ["propagate", "zero"])
+@pytest.mark.parametrize("reduce", ["mean", "sum"])
+def test_padding_is_as_if_it_were_not_there(reduce, nonfinite):
+    real = random_like({"w": (3, 2), "b": (3,), "head": (3,)})
+    padded = jax.tree.map(lambda x: np.insert(x, [0, 2], NAN, 0), real)
+    options = {"reduce": reduce, "nonfinite": nonfinite, "per": "*", "exclude": "head"}
+    params, mask = jax.tree.map(lambda x: x[0], real), np.array([0, 1, 1, 0, 1], bool)
+    found = once(oc.clip_per_example(0.5, weight_by="mask", **options), padded, params, mask=mask)
+    close(found, once(oc.clip_per_example(0.5, **options), real, params))
+
+
+def weighted(grads, weights, **options):
+    tx = oc.clip_per_example(1.0, weight_by="n", **options)
+    updates, state = run(tx, np.float32(grads), 0.0, n=np.float32(weights))
+    return updates, oc.metrics(state)
+
+
+def test_weights_apply_after_clipping():
+    updates, found = weighted([[8, 0.5]], [[1, 3]])
+    close([updates[0], found["clip/clip_rate"], found["clip/norm_before"]], [0.625, 0.25, 2.375])
+    close(weighted([[8, 0.5]], [[1, 3]], reduce="sum")[0], [2.5])
+
+
+@pytest.mark.parametrize("nonfinite", ["propagate", "zero"])
+def test_a_batch_of_padding_gives_zeros_and_is_no_step(nonfinite):
+    updates, found = weighted([[8, 3], [NAN, 1]], [[1, 1], [0, 0]], nonfinite=nonfinite)
+    close((updates, found), ([1, 0], weighted([[8, 3]], [[1, 1]])[1]))
+
+
+@pytest.mark.parametrize("weight", [-1, NAN, np.inf])
+@pytest.mark.parametrize(("nonfinite", "expected"), [("propagate", NAN), ("zero", 1)])
+def test_a_bad_weight_spoils_its_example(weight, nonfinite, expected):
+    updates, found = weighted([[8, 0.5]], [[2, weight]], nonfinite=nonfinite)
+    close([updates[0], found["clip/nonfinite_steps"]], [expected, 1])
+
+
+def test_padding_has_no_derivative():
+    def total(grads):
+        return once(oc.clip_per_example(1.0, weight_by="n"), grads, 0.0, n=f32(1, 0))[0]
+
+    close(jax.grad(total)(f32(0.5, NAN)), [1, 0])
+
+
+def test_padding_on_some_devices():
+    grads, mask = f32(8, 0.5, NAN, NAN, 0, NAN, -0.25, NAN), np.int32([1, 1, 0, 0, 1, 0, 1, 0])
+    tx = oc.clip_per_example(1.0, weight_by="mask", specs=P("x"))
+    step = on_shards(lambda g, m: once(tx, g, 0.0, mask=m), P("x"), P())
+    updates, state = step(grads, mask)
+    close([updates, oc.metrics(state)["clip/clip_rate"]], [1.25 / 4, 0.25])
+    on_mesh = place((grads, mask), make_mesh("2d", AxisType.Explicit), (P("x"), P("x")))
+    tx = oc.clip_per_example(1.0, weight_by="mask")
+    for given in (mask, on_mesh[1]):
+        close(jax.jit(lambda g, m: once(tx, g, 0.0, mask=m)[0])(on_mesh[0], given), 1.25 / 4)

@@ -125,3 +125,8 @@ def test_experts_and_layers_split_over_devices(axis_type):
     close(clipped["s"], f64(grads["s"]) * np.minimum(1, 2 / norms))
     close(found["s/7/1"], norms[1, 0, 7])
     assert collectives(step, grads)[0] == []
+
+
+def test_a_sharded_stack_of_scalars():
+    gains = place(f32(1, 2, 3, 4), make_mesh("2d", AxisType.Explicit), P("x"))
+    close(oc.clip_grad_norm(gains, 2, per=oc.LEAF, stacked="/")[0], [1, 2, 2, 2])

@@ -40,6 +40,11 @@ KINDS = {
     "stabilize": oc.stabilize(optax.trace(0.5)),
     "monitor": oc.monitor(relative=True, stacked="stack"),
     "monitored": oc.with_clipping(optax.trace(0.5), 1.0, accumulate=3, monitor=oc.monitor()),
+    "spam": oc.spam_clip(2.0, decay=0.9, warmup=2, reset_every=9, exclude="stack"),
+    "spectral": oc.soft_spectral_clip(lambda step: 1.0 / (1.0 + step)),
+    "stable_adamw": oc.skip_bad_steps(oc.stable_adamw(0.1)),
+    "qk": oc.qk_clip(lambda step: 12.0 - step, query="flows_2", key="flows_10", head_axis=0),
+    "nested": oc.clip_by_median(per={"corner": "0/1"}, stacked=["flows_10", "flows_10/*"]),
     "logging": oc.with_logging(oc.clip_by_global_norm(1.0)),
 }
 REPORTERS = KINDS | {
@@ -56,7 +61,8 @@ def tree_at(t):
 
 def advance(tx, steps, state=None):
     trees, losses = [tree_at(t) for t in steps], jnp.cos(jnp.array(steps, float))
-    return run(tx, trees, tree_at(1), state, value=losses, tokens=jnp.array(steps))
+    extra = {"value": losses, "tokens": jnp.array(steps), "max_logits": 9 * losses[:, None]}
+    return run(tx, trees, tree_at(1), state, **extra)
 
 
 def exports():

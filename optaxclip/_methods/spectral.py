@@ -1,0 +1,87 @@
+"""A smooth bound on the singular values of each matrix."""
+
+from __future__ import annotations
+
+import dataclasses
+from typing import Any
+
+import jax
+import numpy as np
+import optax
+from jax import lax
+
+from optaxclip._arrays import mesh
+from optaxclip._arrays.spectral import soft_clip
+from optaxclip._base import checks
+from optaxclip._base.dtypes import widen
+from optaxclip._engine.bounds import Bounds
+from optaxclip._engine.counting import counting
+from optaxclip._engine.options import Nonfinite, Options
+from optaxclip._plan.grouping import GLOBAL
+from optaxclip._plan.leaves import Leaf, Stacked
+from optaxclip._plan.limits import Limit, LimitLike
+from optaxclip._plan.selection import Selector
+
+
+def soft_spectral_clip(
+    max_norm: LimitLike,
+    *,
+    steps: int = 10,
+    stacked: Stacked = None,
+    include: Selector = None,
+    exclude: Selector = None,
+    nonfinite: Nonfinite = "propagate",
+    specs: Any = None,
+) -> optax.GradientTransformationExtraArgs:
+    """Turns each singular value `s` of each matrix into `s / sqrt(1 + (s / max_norm)**2)`.
+
+    From Jiang, Semenov and Stich 2026, arXiv 2603.14315. A leaf's last two axes are a matrix, and
+    any before them index separate ones. A vector is one row. Being smooth, it also shrinks what is
+    under the limit a little. It has no metrics, and gathers a matrix that is split over devices.
+
+    For the shared options, see `help(optaxclip)`.
+
+    Args:
+        max_norm: The bound on the spectral norm. A dict gives bounds by leaf.
+        steps: Newton-Schulz iterations, of three matrix products each. The bound holds with any
+            number. With 10, the formula holds to 1% while the largest singular value is under 15
+            times `max_norm`; beyond that, the lesser ones come out smaller.
+        nonfinite: What becomes of a matrix that holds a NaN or Inf.
+
+    Examples:
+        >>> grads = jnp.array([[40.0, 0.0], [0.0, 3.0]])
+        >>> tx = oc.soft_spectral_clip(4.0)
+        >>> clipped, state = tx.update(grads, tx.init(grads))
+        >>> print(f"{clipped[0, 0]:.2f} {clipped[1, 1]:.2f}")
+        3.98 2.40
+    """
+    count, limit = checks.integer(steps, "steps", 1), Limit(max_norm, "max_norm")
+    if limit.patterns is None:
+        limit.require_single("or give a {pattern: limit} dict")
+    options = Options(GLOBAL, None, stacked, include, exclude, nonfinite, specs)
+    bounds = Bounds(limit, None, options)
+
+    def clip_leaf(leaf: Leaf, x: jax.Array, bound: jax.Array) -> jax.Array:
+        if len(leaf.split) > x.ndim and any(leaf.split):  # A vector that pmap cut into scalars.
+            return clip_leaf(dataclasses.replace(leaf, shape=(1,)), x[None], bound)[0]
+        # The layers go first, and a scalar or a vector becomes one row.
+        order, layers = (*leaf.layer_axes, *leaf.own_axes), len(leaf.layer_axes)
+        missing = range(layers, layers + 2 - len(leaf.own_axes))
+
+        def as_matrices(y: jax.Array) -> jax.Array:
+            return lax.expand_dims(lax.broadcast_to_rank(y, x.ndim).transpose(order), missing)
+
+        def clip_whole(y: jax.Array) -> jax.Array:
+            y = soft_clip(as_matrices(widen(y)), as_matrices(bound), count, options.zero_nonfinite)
+            return lax.squeeze(y, missing).transpose(np.argsort(order)).astype(x.dtype)
+
+        return mesh.on_whole(clip_whole, x, leaf.own_axes[-2:], leaf.split) if x.size else x
+
+    def apply(updates: Any, step: jax.Array | None, *_: Any) -> Any:
+        plan = bounds.check(updates)
+        leaves = plan.take(updates)
+        mesh.require_bound(plan.mesh_axes)
+        (limits,) = bounds.by_leaf(plan, leaves, step)
+        return plan.put_layers(updates, list(map(clip_leaf, plan.chosen, leaves, limits)))
+
+    return counting(bounds.check, apply, [limit])
