@@ -7,8 +7,8 @@ import pathlib
 import optaxclip as oc
 
 PACKAGE = pathlib.Path(oc.__file__).parent
-LAYERS = ["_base", "_arrays", "_plan", "_engine", "_methods", "_step", "_inspect", "_adopt"]
-LAYERS += ["_draw", "plot", "__init__"]
+LAYERS = ["_base", "_arrays", "_plan", "_engine", "_methods", "_settings", "_step"]
+LAYERS += ["_inspect", "_adopt", "_draw", "plot", "__init__"]
 SOURCES = {
     path.relative_to(PACKAGE).with_suffix("").parts: ast.parse(path.read_text())
     for path in PACKAGE.rglob("*.py")

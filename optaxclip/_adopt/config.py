@@ -1,33 +1,91 @@
 """Reading a trainer's config."""
 
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable
 from typing import Any
 
 import optax
 
-from optaxclip._methods import by_name
+from optaxclip._base import checks
+from optaxclip._methods.monitor import monitor
+from optaxclip._methods.qk import qk_clip
+from optaxclip._methods.update_ratio import clip_by_update_ratio
+from optaxclip._settings import by_name, values
+from optaxclip._step.assemble import with_clipping
+from optaxclip._step.stabilize import stabilize
+
+_AFTER_THE_OPTIMIZER = (clip_by_update_ratio, qk_clip)
 
 
-def from_config(config: Any) -> optax.GradientTransformationExtraArgs:
-    """Builds a clipper from a config value.
+def from_config(
+    config: Any, optimizer: optax.GradientTransformation | None = None
+) -> optax.GradientTransformationExtraArgs:
+    """Builds a clipper from a config, or with an optimizer, the whole step.
+
+    Letter case is ignored, except in patterns and names, and numbers may be strings. A blank value
+    means None where that has a meaning, and otherwise the default. The manual's page on configs
+    lists the algorithms and the other frameworks' keys.
 
     Args:
-        config: One of these. Letter case is ignored, except in patterns and `name`, and numbers
-            may be strings.
+        config: One of these. A mapping may be OmegaConf's or ml_collections'.
 
-            - None, False, `"off"` or 0: no clipping, and no metrics.
+            - None, False, `"off"` or 0: no clipping.
             - A number: that limit on the global norm.
-            - A mapping with `algorithm` (`"global_norm"` by default) and that method's
-              arguments. The algorithms are `none`, `global_norm`, `subtree_norm`, `leaf_norm`,
-              `block_rms`, `value`, `clip`, `agc`, `autoclip`, `zclip`, `adagc`, `rolling_std`,
-              `median`, `update_ratio` and `per_example`; so are a function's full name, a name
-              less its `_norm`, and `norm` for `global_norm`. As `per`, the words `"global"`,
-              `"leaf"` and `"unit"` mean `oc.GLOBAL`, `oc.LEAF` and `oc.UNIT`.
+            - A mapping with `algorithm` (`"global_norm"` by default) and that method's arguments.
+              A limit may be an Optax schedule: `{"schedule": "linear", "init_value": ...}`.
             - An algorithm's name alone, if it needs no arguments.
-            - A mapping with Lightning's `gradient_clip_val`, where None or 0 is off, and
-              `gradient_clip_algorithm`, `"norm"` or `"value"`.
+            - A mapping with the keys of Lightning, Hugging Face, DeepSpeed, MaxText, Composer,
+              mmengine or Keras, where a limit of 0 or None is off.
+        optimizer: If given, the result is `with_clipping` around it, whose options the mapping may
+            hold too, or `stabilize` for `algorithm: stabilize`. An `algorithm` that is named takes
+            the keys that both have, such as `exclude`. To give each its own, nest the method's
+            under the key `clipper`.
 
     Examples:
         >>> tx = oc.from_config({"algorithm": "ZClip", "warmup": "50", "max_norm": "inf"})
-        >>> tx = oc.from_config({"gradient_clip_val": 0.5, "gradient_clip_algorithm": "value"})
+        >>> config = {"max_grad_norm": 1.0, "gradient_accumulation_steps": 4}
+        >>> tx = oc.from_config(config, optax.adamw(1e-3))
     """
-    return by_name.build(config, "config")
+    options = by_name.settings(config, "config")
+    if optimizer is None:
+        return by_name.build(options)
+    checks.transformation(optimizer, "optimizer")
+    if values.word(options.get("algorithm")) == "stabilize":
+        step = _take_options(options, stabilize)
+        _refuse(options.keys() - {"algorithm"}, "for the algorithm stabilize", stabilize)
+        return stabilize(optimizer, **step)
+
+    named = values.is_mapping(config) and "algorithm" in values.keys(config, "config")
+    shared = inspect.signature(by_name.method(options)).parameters if named else ()
+    own = {key: options.pop(key) for key in shared if key in options and key != "specs"}
+    step = _take_options(options, with_clipping)
+    if "clipper" in options:
+        nested = options.pop("clipper")
+        _refuse(options.keys() | own.keys(), "beside 'clipper'", with_clipping)
+        options = by_name.settings(nested, "clipper")
+    options = (options | own) or {"algorithm": "off"}
+    clipper = by_name.build(options, step.get("specs"), _keywords(with_clipping))
+    if by_name.method(options) in _AFTER_THE_OPTIMIZER:
+        return with_clipping(optax.chain(optimizer, clipper), None, **step)
+    return with_clipping(optimizer, clipper, **step)
+
+
+def _keywords(function: Callable[..., Any]) -> list[str]:
+    return list(function.__kwdefaults__ or ())
+
+
+def _take_options(options: dict[str, Any], function: Callable[..., Any]) -> dict[str, Any]:
+    """Moves the options that `function` has out of `options`."""
+    taken = {key: options.pop(key) for key in _keywords(function) if key in options}
+    if values.is_mapping(watch := taken.get("monitor")):
+        given = {"specs": taken.get("specs")} | values.keys(watch, "monitor")
+        taken["monitor"] = values.call(monitor, given, "monitor")
+    return values.read(function, taken)
+
+
+def _refuse(keys: set[str], place: str, function: Callable[..., Any]) -> None:
+    if keys:
+        valid = ", ".join(_keywords(function))
+        raise ValueError(f"Unknown key {min(keys)!r} {place}. Valid keys: {valid}.")

@@ -8,12 +8,12 @@ import optax
 from jax.typing import ArrayLike
 
 from optaxclip._base import checks
-from optaxclip._methods import by_name
 from optaxclip._methods.monitor import Monitor
 from optaxclip._methods.monitor import monitor as make_monitor
 from optaxclip._plan.grouping import GLOBAL, Grouping
 from optaxclip._plan.limits import OneLimit
 from optaxclip._plan.selection import Selector
+from optaxclip._settings import by_name
 from optaxclip._step.accumulate import Every
 from optaxclip._step.judge import Judge
 from optaxclip._step.stages import Step
@@ -75,8 +75,8 @@ def with_clipping(
         [-0.6 -0.8]
     """
     checks.transformation(optimizer, "optimizer")
-    if not hasattr(clipper, "init") or hasattr(clipper, "items"):
-        clipper = by_name.build(clipper, "clipper", specs)
+    if hasattr(clipper, "items") or not hasattr(clipper, "init"):
+        clipper = by_name.build(by_name.settings(clipper, "clipper"), specs)
     checks.transformation(clipper, "clipper")
     spelling = ("skip_above", "skip_sigma", "skip_ratio")
     step = Step(

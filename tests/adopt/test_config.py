@@ -5,6 +5,8 @@ import jax.numpy as jnp
 import optax
 import pytest
 import yaml
+from ml_collections import ConfigDict, FrozenConfigDict
+from omegaconf import OmegaConf
 
 import optaxclip as oc
 from helpers import INF, NAN, close, f32, once, random_like, run, same_bits
@@ -65,9 +67,198 @@ def test_yaml_and_json(text, expected):
     same_bits(run(tx, STEPS, PARAMS), run(expected, STEPS, PARAMS))
 
 
+LINEAR = "{schedule: linear, init_value: 1e1, end_value: 1, transition_steps: 4}"
+FALLING = optax.linear_schedule(10.0, 1.0, 4)
+SGD = optax.sgd(1.0, momentum=0.5)
+READERS = {
+    "PyYAML": yaml.safe_load,
+    "OmegaConf": OmegaConf.create,
+    "ConfigDict": lambda text: ConfigDict(yaml.safe_load(text)),
+    "FrozenConfigDict": lambda text: FrozenConfigDict(yaml.safe_load(text)),
+}
+
+
+def program(tx):
+    """Equal programs with equal states give equal runs, and need no compiling."""
+
+    def step(grads, extra):
+        return tx.update(grads, tx.init(grads), grads, **extra)
+
+    traced = jax.jit(step).trace(PARAMS, {"tokens": 2.0, "max_logits": jnp.ones(1)})
+    return traced.lower().as_text(), jax.tree.structure(tx.init(PARAMS))
+
+
+def assert_same(text, expected, optimizer=None):
+    """Each reader's config builds the same step. OmegaConf's is the one that is traced."""
+    built = {name: oc.from_config(read(text), optimizer) for name, read in READERS.items()}
+    assert program(built["OmegaConf"]) == program(expected)
+    for tx in built.values():
+        same_bits(tx.init(PARAMS), expected.init(PARAMS))
+
+
+@pytest.mark.usefixtures("standard_promotion")
+@pytest.mark.parametrize(
+    ("text", "expected"),
+    [
+        ("max_grad_norm: 0.5", oc.clip_by_global_norm(0.5)),
+        ("{gradient_clipping: 5e-1, gradient_accumulation_steps: 1}", oc.clip_by_global_norm(0.5)),
+        ("gradient_clipping_threshold: 2", oc.clip_by_global_norm(2.0)),
+        ("{clipping_type: norm, clipping_threshold: 2}", oc.clip_by_global_norm(2.0)),
+        ("{clipping_type: value, clipping_threshold: 2}", oc.clip(2.0)),
+        ("{clipping_type: Adaptive, clipping_threshold: 0.1}", oc.adaptive_grad_clip(0.1)),
+        ("{max_norm: 35, norm_type: inf}", oc.clip_by_global_norm(35.0, ord="inf")),
+        ("{type: norm, max_norm: 2}", oc.clip_by_global_norm(2.0)),
+        ("{type: value, clip_value: 2}", oc.clip(2.0)),
+        ("{clipnorm: null, global_clipnorm: 2, clipvalue: null}", oc.clip_by_global_norm(2.0)),
+        ("{clipnorm: 2, global_clipnorm: null, clipvalue: 0}", oc.clip_by_leaf_norm(2.0)),
+        ("{clipvalue: 2, gradient_accumulation_steps: null}", oc.clip(2.0)),
+        ("{max_grad_norm: 0, algorithm: median}", oc.clip_by_median()),
+        (f"max_norm: {LINEAR}", oc.clip_by_global_norm(FALLING)),
+        (f"max_grad_norm: {LINEAR}", oc.clip_by_global_norm(FALLING)),
+        (LINEAR, oc.clip_by_global_norm(FALLING)),
+        (
+            f"{{algorithm: leaf, max_norm: {{Flows_0: {LINEAR}, '*': 1}}}}",
+            oc.clip_by_leaf_norm({"Flows_0": FALLING, "*": 1.0}),
+        ),
+        (
+            "max_norm: {Schedule: piecewise_constant_schedule, init_value: 2.0,"
+            " boundaries_and_scales: {'3': 5e-1}}",
+            oc.clip_by_global_norm(optax.piecewise_constant_schedule(2.0, {3.0: 0.5})),
+        ),
+        (
+            "{algorithm: median, per: {Flows: [Flows_0, Flows_1]}, exclude: ['7']}",
+            oc.clip_by_median(per={"Flows": "Flows_*"}, exclude="7"),
+        ),
+        ("{algorithm: SPAM, threshold: 5e1, warmup: 2}", oc.spam_clip(50.0, warmup=2)),
+        ("{algorithm: soft_spectral_clip, max_norm: 1}", oc.soft_spectral_clip(1.0)),
+        ("{max_norm: 1, name: , nonfinite: , ord: , exclude: }", oc.clip_by_global_norm(1.0)),
+        ("{algorithm: zclip, max_norm: , warmup: , mode: null, per: }", oc.zclip(max_norm=None)),
+    ],
+)
+def test_other_frameworks_schedules_and_blanks(text, expected):
+    assert_same(text, expected)
+
+
+QK = {"query": "Flows_0", "key": "Flows_1", "head_axis": -1}
+
+
+@pytest.mark.usefixtures("standard_promotion")
+@pytest.mark.parametrize(
+    ("text", "expected"),
+    [
+        (
+            "{max_grad_norm: 1, gradient_accumulation_steps: 3}",
+            oc.with_clipping(SGD, 1.0, accumulate=3),
+        ),
+        (
+            "{gradient_clip_val: 0, accumulate_grad_batches: '2', skip_above: 1e2}",
+            oc.with_clipping(SGD, None, accumulate=2, skip_above=100.0),
+        ),
+        ("{accumulate: , monitor: yes}", oc.with_clipping(SGD, None, monitor=True)),
+        (
+            "{max_norm: 1, accumulate: 2, weight_by: tokens, exclude: ['7'], name: G}",
+            oc.with_clipping(SGD, 1.0, accumulate=2, weight_by="tokens", exclude="7", name="G"),
+        ),
+        (
+            "{algorithm: leaf, max_norm: 1, exclude: '7', name: G, skip_ratio: 9}",
+            oc.with_clipping(SGD, oc.clip_by_leaf_norm(1, exclude="7", name="G"), skip_ratio=9),
+        ),
+        (
+            "{clipper: {clipnorm: 1, exclude: Flows_0}, exclude: '7', monitor: {per: Flows_*}}",
+            oc.with_clipping(
+                SGD,
+                oc.clip_by_leaf_norm(1, exclude="Flows_0"),
+                exclude="7",
+                monitor=oc.monitor("Flows_*"),
+            ),
+        ),
+        (
+            "{algorithm: Stabilize, max_change: , per: leaf, gradient_accumulation_steps: 2}",
+            oc.stabilize(SGD, max_change=None, per=oc.LEAF, accumulate=2),
+        ),
+        (
+            "{algorithm: update_ratio, max_ratio: 0.1}",
+            oc.with_clipping(optax.chain(SGD, oc.clip_by_update_ratio(0.1)), None),
+        ),
+        (
+            str({"algorithm": "qk_clip", **QK}),
+            oc.with_clipping(optax.chain(SGD, oc.qk_clip(**QK)), None),
+        ),
+    ],
+)
+def test_the_whole_step(text, expected):
+    assert_same(text, expected, SGD)
+
+
+@pytest.mark.usefixtures("standard_promotion")
+@pytest.mark.parametrize("reader", READERS)
+def test_a_section_of_a_trainers_file(reader):
+    config = READERS[reader]("""
+        optimization:
+          max_grad_norm:
+            schedule: linear
+            init_value: 1e1
+            end_value: 1
+            transition_steps: 3
+          gradient_accumulation_steps: 2
+          skip_above: 1e3
+    """)
+    tx = oc.from_config(config["optimization"], optax.identity())
+    close(run(tx, f32(10, 30, 9e3, 9e3, 10, 30))[0], [0, 10, 0, 0, 0, 7])
+
+
+def test_omegaconf_interpolations_and_struct_mode():
+    config = OmegaConf.create("{limit: 2.5, clip: {max_norm: '${limit}'}}")
+    OmegaConf.set_struct(config, True)
+    close(once(oc.with_clipping(optax.identity(), config.clip), f32(3, 4))[0], [1.5, 2])
+
+
+@pytest.mark.parametrize(
+    ("config", "expected"), [("stabilize", oc.stabilize(SGD)), (None, oc.with_clipping(SGD, None))]
+)
+def test_the_whole_step_from_a_word(config, expected):
+    same_bits(oc.from_config(config, SGD).init(PARAMS), expected.init(PARAMS))
+
+
+def test_a_group_may_be_called_schedule():
+    tx = oc.from_config({"algorithm": "leaf", "max_norm": {"schedule": "2"}})
+    close(once(tx, {"schedule": f32(3)})[0], {"schedule": [2]})
+
+
+@pytest.mark.parametrize("optimizer", [None, optax.identity()])
+def test_a_blank_algorithm_is_off_and_says_so(optimizer):
+    with pytest.warns(UserWarning, match="nothing is clipped and 'max_norm' is unused"):
+        tx = oc.from_config(yaml.safe_load("{algorithm: , max_norm: 1}"), optimizer)
+    close(once(tx, f32(3, 4))[0], [3, 4])
+
+
+@pytest.mark.parametrize(
+    ("config", "message"),
+    [
+        ({"max_norm": 1, "acumulate": 2}, "Unknown key 'acumulate'.* accumulate, weight_by"),
+        ({"algorithm": "stabilize", "max_norm": 1}, "Unknown key 'max_norm'.* spike_ratio"),
+        ({"algorithm": "stabilize", "max_grad_norm": 1}, "mixes Hugging Face's keys"),
+        ({"clipper": 1, "max_norm": 1}, "Unknown key 'max_norm' beside 'clipper'"),
+        ({"accumulate": 2, "accumulate_grad_batches": 2}, "twice"),
+        ({"gradient_accumulation_steps": 2.5}, "`gradient_accumulation_steps` must be an integer"),
+        ({"gradient_accumulation_steps": "auto"}, "must be a number .* 'auto'"),
+        ({"monitor": {"pre": "*"}}, "Unknown key 'pre' for the monitor"),
+    ],
+)
+def test_mistakes_in_the_whole_step(config, message):
+    with pytest.raises(ValueError, match=message):
+        oc.from_config(config, SGD)
+
+
 @pytest.mark.parametrize(
     "config",
     [
+        {"max_grad_norm": 0},
+        {"gradient_clipping": None},
+        {"gradient_clipping_threshold": "0.0"},
+        {"clipping_type": "adaptive", "clipping_threshold": 0},
+        {"type": "norm", "max_norm": 0, "norm_type": 2},
+        {"clipnorm": None, "clipvalue": None, "global_clipnorm": False},
         *[None, False, 0, "0.0", "off", "None"],
         {"algorithm": None},
         {"algorithm": "none", "max_norm": 1},
@@ -102,6 +293,18 @@ def test_an_explicit_limit_of_zero_gives_zeros():
         ({"gradient_clip_val": 1, "gradient_clip_algorithm": "agc"}, "'norm' or 'value'"),
         ({"gradient_clip_val": 1, "algorithm": "zclip"}, "mixes Lightning's keys"),
         ({"gradient_clip_val": 0, "precision": 16}, "Unknown key 'precision'"),
+        ({"max_grad_norm": 1, "gradient_accumulation_steps": 2}, r"from_config\(config, optimizer"),
+        ({"max_norm": 1, "skip_above": 2}, r"'skip_above' belongs to the step"),
+        ("stabilize", r"from_config\(config, optimizer"),
+        ({"clipnorm": 1, "clipvalue": 1}, "two limits, clipnorm and clipvalue"),
+        ({"max_grad_norm": 1, "max_norm": 1}, "mixes Hugging Face's keys with 'max_norm'"),
+        ({"type": "value", "max_norm": 1}, "`type` 'value' needs the key 'clip_value'"),
+        ({"clipping_type": "norm"}, "needs the key 'clipping_threshold'"),
+        ({"clipping_type": "agc", "clipping_threshold": 1}, "'value' or 'adaptive'"),
+        ({"max_norm": {"schedule": "liner"}}, "unknown schedule 'liner'.* linear,"),
+        ({"max_norm": {"schedule": "linear"}}, "linear of `max_norm` needs the key 'init_value'"),
+        ({"max_norm": {"schedule": "constant", "val": 1}}, "Unknown key 'val'.* value"),
+        ({"algorithm": "subtree", "max_norm": 1, "per": None}, "needs the key 'per'"),
         (True, "`config` must be a number"),
         ([1.0], "`config` must be a number"),
     ],

@@ -1,0 +1,1 @@
+"""Reading what people write in YAML, JSON or flags."""
