@@ -38,6 +38,7 @@ class Entry:
     reports_norms: bool = True  # It has `norm_before` and `norm_after`.
     one_all_reduce: bool = True  # On a mesh, it talks no more than Optax's global clip.
     calls_host: bool = False
+    ours: bool = True  # No part of its state is the user's.
     remembers: bool = False  # Its result depends on earlier steps, so it cannot do without a state.
     has_moments: bool = False  # It keeps arrays as large as the parameters.
     optimizes: bool = False  # It is Adam within.
@@ -137,7 +138,10 @@ CATALOG = {
         "clip_by_update_ratio", {"max_ratio": 0.5, "allow_growth": True, **LAYERS}, remembers=True
     ),
     "rule": Entry(
-        "clip_by_rule", {"rule": oc.Rule(jnp.zeros, _twice_the_last), "per": "*"}, remembers=True
+        "clip_by_rule",
+        {"rule": oc.Rule(jnp.zeros, _twice_the_last), "per": "*"},
+        ours=False,
+        remembers=True,
     ),
     "per_example": Entry(
         "clip_per_example",

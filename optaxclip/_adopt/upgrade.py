@@ -1,11 +1,8 @@
 """Carrying a run over to an optimizer whose clipping has changed.
 
-Both states are read as plain nested keys, so that a checkpoint restored without a target, or
-through `nnx.state`, looks like the state that was saved. Clippers and guards are lifted out of
-each, and what remains must agree.
+Clippers and guards are lifted out of both states, and what remains must agree.
 """
 
-import dataclasses
 import itertools
 from collections.abc import Iterator
 from typing import Any
@@ -14,33 +11,15 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from optaxclip._base.paths import abridge, children, natural_order
-from optaxclip._inspect.kinds import KINDS
-from optaxclip._step.accumulate import AccumulateState
+from optaxclip._adopt import nodes
+from optaxclip._adopt.nodes import ACCUMULATOR, Node, wraps
+from optaxclip._adopt.outlines import first_value, is_outline
+from optaxclip._arrays import mesh
+from optaxclip._base import checks
+from optaxclip._base.paths import abridge
 
-_ACCUMULATOR = KINDS[AccumulateState]
-# Hyperparameters that show optax.inject_hyperparams to be around a clipper.
-_CLIPPER_ARGUMENTS = {
-    *("max_norm", "max_value", "max_delta", "max_ratio"),
-    *("threshold", "clipping", "percentile"),
-}
-
-
-@dataclasses.dataclass
-class _Node:
-    """An array, with its position among the state's leaves, or a record of named fields.
-
-    A field holds a list of nodes, because chains and other sequences are spliced flat.
-    """
-
-    where: str
-    value: Any
-    position: int | None = None
-    fields: dict[str, list["_Node"]] = dataclasses.field(default_factory=dict)
-    indices: tuple[str, ...] = ()  # Its place in the sequences that were spliced.
-
-    def read(self, field: str) -> Any:
-        return self.fields[field][0].value
+# An old array, the new one that it replaces, and whether it does, which may be traced.
+_Move = tuple[Node, Node, Any]
 
 
 def upgrade_state(old_state: Any, new_state: Any) -> Any:
@@ -53,11 +32,13 @@ def upgrade_state(old_state: Any, new_state: Any) -> Any:
     Args:
         old_state: The optimizer state of the run, or what Orbax or Flax restores of it without a
             target.
-        new_state: `new_tx.init(params)`. The result has its structure, dtypes and shardings.
+        new_state: `new_tx.init(params)`, or its outline from `jax.eval_shape`. The result has its
+            structure, dtypes and shardings. Under `jit`, both states may be traced.
 
     Raises:
         ValueError: If the two differ in more than clipping, skipping and accumulation, or if a
-            partly accumulated gradient would be lost.
+            partly accumulated gradient would be lost. Also if that cannot be told under `jit`, or
+            if an outline lacks values that only `init` knows, such as your own rule's.
 
     Examples:
         >>> params = jnp.ones(2)
@@ -67,69 +48,30 @@ def upgrade_state(old_state: Any, new_state: Any) -> Any:
         >>> print(optax.tree.get(oc.upgrade_state(old_state, new_tx.init(params)), "count"))
         1
     """
-    old_lifted: dict[Any, list[_Node]] = {}
-    new_lifted: dict[Any, list[_Node]] = {}
-    old = _read(old_state, "old_state", itertools.count(), old_lifted)
-    new = _read(new_state, "new_state", itertools.count(), new_lifted)
-    pairs = list(_pair(old, new, "new_state"))
+    if any(map(is_outline, jax.tree.leaves(old_state))):
+        raise TypeError("`old_state` is only an outline. Restore the checkpoint into it first.")
+    (old, old_lifted), (new, new_lifted) = (
+        nodes.read(old_state, "old_state"),
+        nodes.read(new_state, "new_state"),
+    )
+    moves = _moves(old, new, True)
     for (place, identity), olds in old_lifted.items():
-        news = new_lifted.get((place, identity), [])
-        if identity is _ACCUMULATOR:
-            pairs += _pair_windows(olds, news)
-        elif len(olds) == len(news):
-            pairs += _pair(olds, news, "new_state")
+        match = _match_windows if identity is ACCUMULATOR else _match_names
+        moves += itertools.chain(*match(olds, new_lifted.get((place, identity), [])))
 
     leaves, structure = jax.tree.flatten(new_state)
-    for source, target in pairs:
-        assert target.position is not None
-        leaves[target.position] = _convert(source, target)
+    filled = {target.position for _, target, when in moves if not checks.is_traced(when)}
+    for record in itertools.chain(*new_lifted.values()):
+        for field, held in record.fields.items():
+            for x in itertools.chain(*map(Node.arrays, held)):
+                if is_outline(x.value) and x.position not in filled:
+                    start, like = first_value(record, field), x.value
+                    leaves[x.position] = _place(
+                        np.broadcast_to(like.dtype.type(start), like.shape), like
+                    )
+    for source, target, when in moves:
+        leaves[target.position] = _convert(source, target, leaves[target.position], when)
     return jax.tree.unflatten(structure, leaves)
-
-
-def _read(tree: Any, where: str, counter: Iterator[int], lifted: dict[Any, Any]) -> list[_Node]:
-    level = children(tree)
-    if level and not level[0][0]:
-        return [_Node(where, tree, next(counter))]
-    fields = {}
-    for path, child in level:
-        key = "/".join(path)
-        if nodes := _read(child, f"{where}/{key}", counter, lifted):
-            fields[key] = nodes
-    fields = {key: fields[key] for key in sorted(fields, key=natural_order)}
-    if all(key.isdigit() for key in fields) or list(fields) == ["value"]:  # A sequence or a box.
-        return [
-            dataclasses.replace(node, indices=(key,) * key.isdigit() + node.indices)
-            for key, nodes in fields.items()
-            for node in nodes
-        ]
-
-    node = _Node(where, tree, fields=fields)
-    kind = next((kind for kind in KINDS.values() if kind.marker in fields), None)
-    if not kind and not _is_injected_clipper(node):
-        return [node]
-    inner = fields.pop(kind.wraps, []) if kind and kind.wraps else []
-    # Its place is what stays when chains and wrappers change: the labels of a partition, say.
-    place = tuple(key for key in where.split("/") if not key.isdigit() and not _wraps(key))
-    names = int(np.ravel(node.read("signature"))[0]) if "signature" in fields else None
-    identity = kind if kind is _ACCUMULATOR else (names, _outline(node))
-    lifted.setdefault((place, identity), []).append(node)
-    return inner
-
-
-def _wraps(field: str) -> bool:
-    """Optax and Flax keep one state within another in a field such as `inner_state`."""
-    return "state" in field
-
-
-def _is_injected_clipper(node: _Node) -> bool:
-    names = {name for record in node.fields.get("hyperparams", ()) for name in record.fields}
-    return "inner_state" not in node.fields and bool(names & _CLIPPER_ARGUMENTS)
-
-
-def _outline(node: _Node) -> Any:
-    if not node.fields:
-        return np.shape(node.value)
-    return tuple((key, tuple(map(_outline, nodes))) for key, nodes in node.fields.items())
 
 
 def _mismatch(problem: str) -> ValueError:
@@ -139,17 +81,22 @@ def _mismatch(problem: str) -> ValueError:
     )
 
 
+def _moves(old: list[Node], new: list[Node], when: Any) -> list[_Move]:
+    wanted = checks.is_traced(when) or when
+    return [(*pair, when) for pair in _pair(old, new, "new_state")] if wanted else []
+
+
 def _pair(
-    old: list[_Node], new: list[_Node], where: str, in_params: bool = False
-) -> Iterator[tuple[_Node, _Node]]:
+    old: list[Node], new: list[Node], where: str, in_params: bool = False
+) -> Iterator[tuple[Node, Node]]:
     """Pairs up arrays. A link may move within a chain, but not a parameter within a list."""
     if len(old) != len(new) or (in_params and [n.indices for n in old] != [n.indices for n in new]):
-        olds, news = (abridge([n.where for n in nodes]) or "nothing" for nodes in (old, new))
+        olds, news = (abridge([n.where for n in side]) or "nothing" for side in (old, new))
         raise _mismatch(f"at {where}, there is [{olds}] to fill [{news}]")
     for source, target in zip(old, new, strict=True):
         types = {type(n.value).__name__ for n in (source, target) if hasattr(n.value, "_fields")}
         fields = source.fields.keys() | target.fields.keys()
-        if _ACCUMULATOR.marker in fields:  # Ours and Optax's each have a field the other lacks.
+        if ACCUMULATOR.marker in fields:  # Ours and Optax's each have a field the other lacks.
             fields = source.fields.keys() & target.fields.keys()
         elif len(types) > 1 or bool(source.fields) != bool(target.fields):
             names = [type(node.value).__name__ for node in (source, target)]
@@ -159,38 +106,74 @@ def _pair(
         in_optimizer = bool(in_params or types or source.indices or target.indices)
         for key in sorted(fields):
             below = source.fields.get(key, []), target.fields.get(key, [])
-            yield from _pair(*below, f"{target.where}/{key}", in_optimizer and not _wraps(key))
+            yield from _pair(*below, f"{target.where}/{key}", in_optimizer and not wraps(key))
 
 
-def _pair_windows(olds: list[_Node], news: list[_Node]) -> Iterator[tuple[_Node, _Node]]:
+def _match_names(olds: list[Node], news: list[Node]) -> Iterator[list[_Move]]:
+    """Those with one signature move in order, if there are as many of them on both sides."""
+    old_names, new_names = (list(map(_signature, side)) for side in (olds, news))
+    xp: Any = jnp if any(map(checks.is_traced, old_names + new_names)) else np
+    before, after = (xp.array(names, np.uint32) for names in (old_names, new_names))
+    for (i, old), (j, new) in itertools.product(enumerate(olds), enumerate(news)):
+        was, now = before == before[i], after == before[i]
+        in_turn = (was.sum() == now.sum()) & (was[:i].sum() == now[:j].sum())
+        yield _moves([old], [new], now[j] & in_turn)
+
+
+def _signature(node: Node) -> Any:
+    if "signature" not in node.fields:
+        return np.uint32(0)
+    if is_outline(stored := node.read("signature")):
+        return np.uint32(first_value(node, "signature"))
+    return _at_hand(stored).ravel()[0].astype(np.uint32)
+
+
+def _at_hand(value: Any) -> Any:
+    """Under `jit`, JAX would trace even what is done to a constant."""
+    return value if checks.is_traced(value) else np.asarray(value)
+
+
+def _match_windows(olds: list[Node], news: list[Node]) -> Iterator[list[_Move]]:
     """An open window moves whole or not at all. Of a closed one, only the count matters."""
     placed = len(olds) == len(news)
     for old, new in zip(olds, news if placed else [None] * len(olds), strict=True):
-        is_open = np.any(old.read("mini_step"))
-        # optax.MultiSteps, which has no `acc_loss`, wants zeros in a closed window.
-        if new and _contents(old) == _contents(new) and (is_open or "acc_loss" in new.fields):
-            yield from _pair([old], [new], "new_state")
-        elif is_open:
+        is_open = _at_hand(old.read("mini_step")).any()
+        if new:
+            yield _moves(old.fields["gradient_step"], new.fields["gradient_step"], True)
+        if new and _contents(old) == _contents(new):
+            # optax.MultiSteps, which has no `acc_loss`, wants zeros in a closed window.
+            yield _moves([old], [new], "acc_loss" in new.fields or is_open)
+        elif checks.is_traced(is_open) or is_open:
+            traced = checks.is_traced(is_open)
             raise ValueError(
-                "`old_state` holds a partly accumulated gradient, and `new_state` has no place "
-                "for it, or has another `weight_by` or `exclude`. Upgrade a state that was saved "
-                "right after an optimizer step or a `flush`."
+                f"`old_state` {'may hold' if traced else 'holds'} a partly accumulated gradient, "
+                "and `new_state` has no place for it, or has another `weight_by` or `exclude`. "
+                f"Upgrade{', outside jit,' * traced} a state that was saved right after an "
+                "optimizer step or a `flush`."
             )
-        elif new:
-            yield from _pair(old.fields["gradient_step"], new.fields["gradient_step"], "new_state")
 
 
-def _contents(window: _Node) -> Any:
-    return "acc_weight" in window.fields, list(map(_outline, window.fields.get("acc_grads", [])))
+def _contents(window: Node) -> Any:
+    sums = window.fields.get("acc_grads", [])
+    return "acc_weight" in window.fields, list(map(Node.outline, sums))
 
 
-def _convert(source: _Node, target: _Node) -> Any:
-    value, like = source.value, target.value
+def _sharding(like: Any) -> Any:
+    """Where an array or an outline belongs, or None if that is open."""
+    if checks.is_traced(like) or not (is_outline(like) or like.committed):
+        return None
+    if isinstance(getattr(like.sharding, "mesh", None), jax.sharding.AbstractMesh):
+        return None if jax.sharding.get_abstract_mesh().empty else like.sharding.spec
+    return like.sharding
+
+
+def _convert(source: Node, target: Node, like: Any, when: Any) -> Any:
+    value = source.value
     if np.shape(value) != np.shape(like):
         raise _mismatch(
             f"{source.where} has shape {np.shape(value)} but {target.where} has {np.shape(like)}"
         )
-    if not isinstance(like, jax.Array):
+    if not (isinstance(like, jax.Array) or is_outline(like)):
         return value
     if jnp.issubdtype(like.dtype, jax.dtypes.prng_key) and value.dtype == like.dtype:
         return value
@@ -198,6 +181,14 @@ def _convert(source: _Node, target: _Node) -> Any:
     with jax.numpy_dtype_promotion("standard"):
         if dtype != like.dtype and jnp.promote_types(dtype, like.dtype) != like.dtype:
             raise _mismatch(f"{source.where} is {dtype}, which {like.dtype} cannot hold exactly")
-    # A copy, so that donating the result leaves `old_state` whole.
-    copy = jnp.array(value, like.dtype)
-    return jax.device_put(copy, like.sharding) if like.committed else copy
+    if checks.is_traced(when) or checks.is_traced(like):
+        return jnp.where(when, mesh.sharded_like(jnp.asarray(value, like.dtype), like), like)
+    return _place(value, like)
+
+
+def _place(value: Any, like: Any) -> jax.Array:
+    """A copy, so that donating it leaves `value` whole. The host sends each device its piece."""
+    if (sharding := _sharding(like)) is None:
+        return jnp.array(value, like.dtype)
+    copy = (jnp if isinstance(value, jax.Array) else np).array(value, like.dtype)
+    return jax.device_put(copy, sharding)

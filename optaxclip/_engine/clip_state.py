@@ -74,8 +74,12 @@ def stored_name(prefix: dict[str, tuple[()]]) -> str:
     return next(iter(prefix)).removesuffix("/")
 
 
+def checksum(*names: str) -> int:
+    return zlib.crc32("\n".join(names).encode())
+
+
 def signature(*names: str) -> jax.Array:
-    return jnp.asarray(zlib.crc32("\n".join(names).encode()), jnp.uint32)
+    return jnp.asarray(checksum(*names), jnp.uint32)
 
 
 def group_names(state: Any) -> list[str]:

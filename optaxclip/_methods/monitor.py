@@ -23,6 +23,7 @@ from optaxclip._plan.selection import Selector
 _WARMUP = 5  # Norms that are not judged. The usual norm starts as their geometric mean.
 _MEMORY = 20  # From then on it is a moving average over about this many,
 _MOST = 10.0  # to which one norm adds at most this multiple of it.
+CALL_NUMBERS = ("last_nonzero", "spike_call", "first_nonfinite")  # The fields that start at -1.
 
 
 class MonitorState(NamedTuple):
@@ -93,7 +94,7 @@ def monitor(
     def init(params: Any) -> MonitorState:
         plan = options.grouping.plan(params)
 
-        def rows(value: int, dtype: Any = float) -> jax.Array:
+        def rows(value: int, dtype: Any = float) -> Any:
             return jnp.full(len(plan.names), value, dtype)
 
         return MonitorState(
@@ -106,12 +107,10 @@ def monitor(
             weight_norm=rows(0) if relative else None,
             usual_norm=rows(0),
             usual_calls=rows(0, jnp.int32),
-            last_nonzero=rows(-1, jnp.int32),
             spike_factor=rows(0),
             spike_norm=rows(0),
-            spike_call=rows(-1, jnp.int32),
             nonfinite_calls=rows(0, jnp.int32),
-            first_nonfinite=rows(-1, jnp.int32),
+            **{field: rows(-1, jnp.int32) for field in CALL_NUMBERS},
         )
 
     def watch(source: Source, state: MonitorState, params: Any) -> MonitorState:

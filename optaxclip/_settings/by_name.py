@@ -30,7 +30,7 @@ def _off() -> optax.GradientTransformationExtraArgs:
     return optax.with_extra_args_support(optax.identity())
 
 
-_ALGORITHMS: dict[str, Callable[..., optax.GradientTransformationExtraArgs]] = {
+ALGORITHMS: dict[str, Callable[..., optax.GradientTransformationExtraArgs]] = {
     "none": _off,
     "global_norm": clip_by_global_norm,
     "subtree_norm": clip_by_subtree_norm,
@@ -50,8 +50,8 @@ _ALGORITHMS: dict[str, Callable[..., optax.GradientTransformationExtraArgs]] = {
     "soft_spectral": soft_spectral_clip,
     "qk": qk_clip,
 }
-_ALIASES = {function.__name__: name for name, function in _ALGORITHMS.items() if name != "none"}
-_ALIASES |= {name.removesuffix("_norm"): name for name in _ALGORITHMS} | {"norm": "global_norm"}
+_ALIASES = {function.__name__: name for name, function in ALGORITHMS.items() if name != "none"}
+_ALIASES |= {name.removesuffix("_norm"): name for name in ALGORITHMS} | {"norm": "global_norm"}
 _STEP_KEYS = (
     "accumulate",
     "weight_by",
@@ -66,7 +66,7 @@ _WHOLE_STEP = "Build the whole step with oc.from_config(config, optimizer)."
 
 def settings(config: Any, argument: str) -> dict[str, Any]:
     """Any config as a mapping with this package's keys."""
-    for ours in _ALGORITHMS.values():  # Or it would pass for a schedule.
+    for ours in ALGORITHMS.values():  # Or it would pass for a schedule.
         if config is ours or config is getattr(optax, ours.__name__, ours):
             raise TypeError(f"`{argument}` is not yet a clipper. Call it: {ours.__name__}(...).")
     if values.is_mapping(config) and not values.is_schedule(config):
@@ -82,9 +82,9 @@ def method(options: dict[str, Any]) -> Callable[..., optax.GradientTransformatio
     word = "none" if values.is_off(algorithm) else values.word(algorithm)
     if word == "stabilize":
         raise ValueError(f"The algorithm stabilize wraps an optimizer. {_WHOLE_STEP}")
-    if (function := _ALGORITHMS.get(_ALIASES.get(word, word))) is None:
+    if (function := ALGORITHMS.get(_ALIASES.get(word, word))) is None:
         raise ValueError(
-            f"Unknown `algorithm` {algorithm!r}. Use one of: {', '.join(_ALGORITHMS)}, stabilize."
+            f"Unknown `algorithm` {algorithm!r}. Use one of: {', '.join(ALGORITHMS)}, stabilize."
         )
     return function
 
@@ -97,7 +97,7 @@ def build(
     parameters = inspect.signature(function).parameters
     options = {"specs": specs} | {key: options[key] for key in options if key != "algorithm"}
     if function is _off:  # `algorithm=none` on a command line leaves a file's other keys behind.
-        known = {key for f in _ALGORITHMS.values() for key in inspect.signature(f).parameters}
+        known = {key for f in ALGORITHMS.values() for key in inspect.signature(f).parameters}
         unused = [key for key in options if key in known - {"specs"} and options[key] is not None]
         if blank and unused:
             warnings.warn(
@@ -110,5 +110,5 @@ def build(
         if key in _STEP_KEYS and key not in parameters:
             spelt = "Accumulation" if key == "accumulate" else f"The key {key!r}"
             raise ValueError(f"{spelt} belongs to the step, and not to a clipper. {_WHOLE_STEP}")
-    title = f"algorithm {next(name for name, f in _ALGORITHMS.items() if f is function)}"
+    title = f"algorithm {next(name for name, f in ALGORITHMS.items() if f is function)}"
     return values.call(function, options, title, ["algorithm", *also])
