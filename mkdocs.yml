@@ -10,6 +10,9 @@ nav:
   - choosing.md
   - grouping.md
   - training-step.md
+  - optimizers.md
+  - methods.md
+  - configs.md
   - metrics.md
   - loops.md
   - rules.md

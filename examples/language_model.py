@@ -1,8 +1,9 @@
-"""Trains a small transformer on text with corrupt batches, under four kinds of protection.
+"""Trains a small transformer on text with corrupt batches, under several kinds of protection.
 
 It uses scanned layers, bfloat16 activations, and every device at hand. Micro-batches are padded,
 so they are weighted by their tokens, and each epoch ends with a flush. With --checkpoints, a run
-that is stopped and started again carries on from its last checkpoint.
+that is stopped and started again carries on from its last checkpoint. The last two methods train
+with Muon, whose attention logits grow unless QK-clip holds them.
 """
 
 import argparse
@@ -22,7 +23,7 @@ from tqdm import trange
 import data
 import optaxclip as oc
 
-VOCABULARY, LENGTH = 128, 32
+VOCABULARY, LENGTH, LAYERS, HEADS = 128, 32, 2, 2
 ACCUMULATE, EPOCH = 2, 125  # In micro-batches.
 
 # with_clipping always drops a micro-batch that holds a NaN. These differ on finite spikes.
@@ -31,7 +32,19 @@ METHODS = {
     "fixed": {"clipper": 1.0},
     "zclip": {"clipper": oc.zclip(max_norm=None, std_floor=0.1, per="layers/*", stacked="layers")},
     "skip": {"clipper": None, "skip_ratio": 10.0},
+    "muon": {"clipper": 1.0},
+    "qk-clip": {"clipper": 1.0},
 }
+MAX_LOGIT = 15.0  # Kimi K2 uses 100, but this model and its run are tiny.
+
+
+def attend(
+    query: jax.Array, key: jax.Array, value: jax.Array, mask: jax.Array, module: nn.Module
+) -> jax.Array:
+    """Flax's attention, which also records each head's largest softmax input."""
+    logits = jnp.einsum("bqhd,bkhd->bhqk", query, key) / query.shape[-1] ** 0.5
+    module.sow("intermediates", "max_logits", logits.max((0, 2, 3), where=mask > 0, initial=0))
+    return nn.dot_product_attention(query, key, value, mask=mask, dtype=module.dtype)
 
 
 class Layer(nn.Module):
@@ -39,8 +52,9 @@ class Layer(nn.Module):
 
     @nn.compact
     def __call__(self, x: jax.Array, _: None) -> tuple[jax.Array, None]:
-        width, attend = x.shape[-1], nn.MultiHeadAttention(num_heads=2, dtype=self.dtype)
-        x += attend(nn.LayerNorm()(x), mask=nn.make_causal_mask(x[..., 0]))
+        width, mask = x.shape[-1], nn.make_causal_mask(x[..., 0])
+        attention = nn.MultiHeadAttention(HEADS, self.dtype, attention_fn=attend)
+        x += attention(nn.LayerNorm()(x), mask=mask, sow_weights=True)  # So `attend` gets `module`.
         hidden = nn.gelu(nn.Dense(2 * width, dtype=self.dtype)(nn.LayerNorm()(x)))
         return x + nn.Dense(width, dtype=self.dtype)(hidden), None
 
@@ -53,15 +67,37 @@ class Transformer(nn.Module):
     def __call__(self, tokens: jax.Array) -> jax.Array:
         x = nn.Embed(VOCABULARY, self.width)(tokens)
         x += nn.Embed(LENGTH, self.width)(jnp.arange(LENGTH))
-        layers = nn.scan(Layer, variable_axes={"params": 0}, split_rngs={"params": True}, length=2)
+        axes = {"params": 0, "intermediates": 0}
+        layers = nn.scan(Layer, variable_axes=axes, split_rngs={"params": True}, length=LAYERS)
         x, _ = layers(self.dtype, name="layers")(x, None)
         return nn.Dense(VOCABULARY)(nn.LayerNorm()(x))
 
 
-def loss_of(params: dict, batch: dict) -> jax.Array:
-    logits = Transformer().apply({"params": params}, batch["inputs"])
+def loss_of(params: dict, batch: dict) -> tuple[jax.Array, jax.Array]:
+    """In bits, with the largest attention logit of each layer and head."""
+    logits, sown = Transformer().apply({"params": params}, batch["inputs"], mutable="intermediates")
+    (max_logits,) = jax.tree.leaves(sown)
     losses = optax.softmax_cross_entropy_with_integer_labels(logits, batch["targets"])
-    return jnp.mean(batch["weights"] * losses, where=batch["mask"]) / jnp.log(2.0)
+    return jnp.mean(batch["weights"] * losses, where=batch["mask"]) / jnp.log(2.0), max_logits
+
+
+def make_optimizer(method: str, steps: int) -> optax.GradientTransformation:
+    if method not in ("muon", "qk-clip"):
+        return optax.adamw(optax.cosine_decay_schedule(5e-3, steps))
+
+    def matrix_axes(path: tuple, x: jax.Array) -> optax.contrib.MuonDimensionNumbers | None:
+        """Muon takes the layers' kernels, whose axis 0 counts the layers. Adam takes the rest."""
+        if path[0].key != "layers" or path[-1].key != "kernel":
+            return None
+        cut = 3 if path[-2].key == "out" else 2
+        return optax.contrib.MuonDimensionNumbers(tuple(range(1, cut)), tuple(range(cut, x.ndim)))
+
+    muon = optax.contrib.muon(
+        optax.cosine_decay_schedule(0.05, steps),
+        adam_learning_rate=optax.cosine_decay_schedule(5e-3, steps),
+        muon_weight_dimension_numbers=lambda tree: jax.tree.map_with_path(matrix_axes, tree),
+    )
+    return muon if method == "muon" else optax.chain(muon, oc.qk_clip(MAX_LOGIT, stacked="layers"))
 
 
 def make_batch(text: np.ndarray, index: int, size: int, corrupt: bool) -> dict:
@@ -79,7 +115,7 @@ def make_batch(text: np.ndarray, index: int, size: int, corrupt: bool) -> dict:
 
 def train(
     method: str, steps: int, stop: int, directory: pathlib.Path | None, corrupt: bool
-) -> tuple[float, optax.OptState]:
+) -> tuple[float, float, optax.OptState]:
     devices = jax.device_count()
     mesh = jax.make_mesh((devices,), ("devices",), (AxisType.Auto,))
     by_example, size = NamedSharding(mesh, jax.P("devices")), devices * -(-16 // devices)
@@ -89,19 +125,22 @@ def train(
         split = x.ndim > 1 and x.shape[-1] % devices == 0
         return NamedSharding(mesh, jax.P(*[None] * (x.ndim - 1), "devices") if split else jax.P())
 
-    adamw = optax.adamw(optax.cosine_decay_schedule(5e-3, steps // ACCUMULATE + 1))
+    optimizer = make_optimizer(method, steps // ACCUMULATE + 1)
     monitor = oc.monitor(stacked="layers", quiet=True)
     tx = oc.with_clipping(
-        adamw, accumulate=ACCUMULATE, weight_by="tokens", monitor=monitor, **METHODS[method]
+        optimizer, accumulate=ACCUMULATE, weight_by="tokens", monitor=monitor, **METHODS[method]
     )
     params = Transformer().init(jax.random.key(0), jnp.zeros((1, LENGTH), int))["params"]
-    run = {"params": params, "opt_state": tx.init(params)}
+    run = {"params": params, "opt_state": tx.init(params), "peaks": jnp.zeros((LAYERS, HEADS))}
     shardings = jax.tree.map(sharding_of, run)
     run = jax.device_put(run, shardings)
 
     @jax.jit(out_shardings=shardings)
     def step(run: dict, batch: dict, flush: bool) -> dict:
-        loss, grads = jax.value_and_grad(loss_of)(run["params"], batch)
+        (loss, logits), grads = jax.value_and_grad(loss_of, has_aux=True)(run["params"], batch)
+        # The optimizer gets the keywords of a window's last call, so carry the maximum until then.
+        is_open = oc.metrics(run["opt_state"])["skip/micro_step"] > 0
+        peaks = jnp.fmax(jnp.where(is_open, run["peaks"], 0), logits.astype(float))
         updates, opt_state = tx.update(
             grads,
             run["opt_state"],
@@ -109,8 +148,10 @@ def train(
             value=loss,
             tokens=batch["mask"].sum(),
             flush=flush,
+            max_logits={"layers/MultiHeadAttention_0": peaks},
         )
-        return {"params": optax.apply_updates(run["params"], updates), "opt_state": opt_state}
+        params = optax.apply_updates(run["params"], updates)
+        return {"params": params, "opt_state": opt_state, "peaks": peaks}
 
     train_text, test_text = data.text()
     with contextlib.ExitStack() as stack:
@@ -127,11 +168,11 @@ def train(
             run = jax.block_until_ready(step(run, batch, ends_epoch))
             if manager and ((index + 1) % 200 == 0 or index + 1 == stop):
                 manager.save(index + 1, args=ocp.args.StandardSave(run))
-    bits = jax.jit(loss_of)(run["params"], make_batch(test_text, 0, 512, corrupt=False))
-    return float(bits), run["opt_state"]
+    bits, logits = jax.jit(loss_of)(run["params"], make_batch(test_text, 0, 512, corrupt=False))
+    return float(bits), float(logits.max()), run["opt_state"]
 
 
-def main(argv: list[str] | None = None) -> dict[str, float]:
+def main(argv: list[str] | None = None) -> dict[str, tuple[float, float]]:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--methods", nargs="+", choices=METHODS, default=list(METHODS))
     parser.add_argument("--steps", type=int, default=1000, help="number of micro-batches")
@@ -144,10 +185,12 @@ def main(argv: list[str] | None = None) -> dict[str, float]:
 
     results = {}
     for method in args.methods:
-        results[method], state = train(
+        bits, logit, state = train(
             method, args.steps, args.stop or args.steps, args.checkpoints, not args.clean
         )
-        print(f"--- {method}: test bits per character {results[method]:.3f}\n{oc.report(state)}\n")
+        results[method] = bits, logit
+        print(f"--- {method}: test bits per character {bits:.3f}, largest logit {logit:.1f}")
+        print(f"{oc.report(state)}\n")
     return results
 
 

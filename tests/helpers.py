@@ -99,6 +99,11 @@ def lowered_step(tx, shapes, dtype=jnp.float32, **extra):
     return jitted.lower(params, jax.eval_shape(tx.init, params), abstract(dtype), extra)
 
 
+# Before this, XLA's CPU backend stores the squares that a norm sums, for Optax's clippers too.
+FUSES_SUMS = jax.__version_info__ >= (0, 10, 2)
+needs_fused_sums = pytest.mark.skipif(not FUSES_SUMS, reason="this XLA stores what it sums")
+
+
 def slow(*values):
     """A case of `pytest.mark.parametrize` that the quick tests leave out."""
     return pytest.param(*values, marks=pytest.mark.slow)

@@ -13,12 +13,13 @@ import pytest
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import optaxclip as oc
-from helpers import slow
+from helpers import clip64, close, random_like, same_bits
 
 pytestmark = pytest.mark.usefixtures("standard_promotion")
 
 ROOT = pathlib.Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+FURTHER = ("loops.md", "training-step.md")  # Their own tests run them, and go on from there.
 DOCTESTS = [
     test
     for module in pkgutil.walk_packages(oc.__path__, "optaxclip.")
@@ -45,16 +46,40 @@ def run_page(page, capsys):
             assert capsys.readouterr().out == code
         else:
             assert page.name == "README.md" and code.startswith("python3 -m venv")
+    return namespace
 
 
 @pytest.mark.parametrize(
     "page",
-    [slow(page) if page.name == "loops.md" else page for page in PAGES if blocks(page)],
+    [page for page in PAGES if blocks(page) and page.name not in FURTHER],
     ids=lambda page: page.name,
 )
 def test_page(page, capsys, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     run_page(page, capsys)
+
+
+def test_the_training_step_and_its_chunks(capsys):
+    page = run_page(ROOT / "docs/training-step.md", capsys)
+    whole, chunked = map(int, re.findall(r"(\d+) MB", capsys.readouterr().out))
+    assert whole > 2700 and chunked < 150
+    params, batch = random_like((3, 3), 1), random_like((7, 3), 2)
+    each = [clip64(jax.grad(page["example_loss"])(params, x), 1.0) for x in batch]
+    close(page["clipped_mean"](page["example_loss"], params, batch, 4), sum(each) / 7)
+
+
+@pytest.mark.slow
+def test_other_peoples_loops_and_a_keras_checkpoint(capsys, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("KERAS_HOME", str(tmp_path))
+    page = run_page(ROOT / "docs/loops.md", capsys)
+    network, samples = page["network"], page["samples"]
+    saved = jax.device_get(network.optimizer.state())
+    assert oc.report(saved).suspects[0].startswith("net/head/")
+    network.save_weights("run.weights.h5")
+    network.fit(samples, samples[:, 0], verbose=0)
+    network.load_weights("run.weights.h5")
+    same_bits(network.optimizer.state(), saved)
 
 
 def test_tensorboard_reads_what_the_recipe_writes(capsys, tmp_path, monkeypatch):

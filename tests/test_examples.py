@@ -81,7 +81,7 @@ def test_resnet(capsys):
 def test_the_language_model_resumes(tmp_path, capsys):
     argv = ["--methods", "zclip", "--steps", "80"]
     unbroken = language_model.main(argv)
-    assert unbroken["zclip"] < 5
+    assert unbroken["zclip"][0] < 5
     # Of 79 good micro-batches, the last is alone in its window.
     printed = capsys.readouterr().out
     assert "40 steps, 1 skipped" in printed
@@ -91,6 +91,13 @@ def test_the_language_model_resumes(tmp_path, capsys):
     language_model.main([*argv, "--stop", "55"])
     close(language_model.main(argv), unbroken)
     assert "resuming after micro-batch 55" in capsys.readouterr().out
+
+
+@pytest.mark.slow
+def test_qk_clip_holds_muons_logits():
+    found = language_model.main(["--methods", "muon", "qk-clip", "--steps", "200"])
+    assert found["qk-clip"][1] < 1.2 * language_model.MAX_LOGIT < found["muon"][1]
+    assert found["qk-clip"][0] < 4
 
 
 @pytest.mark.slow

@@ -12,7 +12,7 @@ import pytest
 from jax import P, lax
 
 import optaxclip as oc
-from helpers import NAN, close, f32, lowered, lowered_step, norm64, run
+from helpers import FUSES_SUMS, NAN, close, f32, lowered, lowered_step, norm64, run
 from meshes import collectives, make_mesh, on_shards, place
 from optaxclip._arrays import xla
 
@@ -179,6 +179,8 @@ TRICKS = [
 
 @pytest.mark.parametrize("check", list(dict.fromkeys(check for *_, check in TRICKS)))
 def test_with_the_tricks(check):
+    if "_store" in check.__name__ and not FUSES_SUMS:
+        pytest.skip("this XLA stores what it sums")
     check()
 
 

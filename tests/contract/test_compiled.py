@@ -9,12 +9,13 @@ import pytest
 
 import optaxclip as oc
 import trees
-from helpers import lowered, lowered_step, slow
+from helpers import lowered, lowered_step, needs_fused_sums, slow
 
 pytestmark = [pytest.mark.full_compiler, pytest.mark.usefixtures("standard_promotion")]
 
 
 @pytest.mark.skipif(jax.default_backend() != "cpu", reason="describes XLA's CPU backend")
+@needs_fused_sums
 @pytest.mark.parametrize("dtype", [jnp.float32, jnp.bfloat16])
 @pytest.mark.parametrize("clipper", [oc.clip_by_global_norm(1.0), oc.zclip(per="blocks_*")])
 def test_no_copy_of_the_gradients_is_stored(clipper, dtype):
@@ -23,6 +24,7 @@ def test_no_copy_of_the_gradients_is_stored(clipper, dtype):
 
 
 @pytest.mark.skipif(jax.default_backend() != "cpu", reason="describes XLA's CPU backend")
+@needs_fused_sums
 @pytest.mark.parametrize(
     ("options", "dtype", "extra"),
     [
@@ -37,6 +39,18 @@ def test_a_guarded_step_stores_no_copy(options, dtype, extra):
     tx = oc.with_clipping(optax.adamw(1e-3), 1.0, **options)
     compiled = lowered_step(tx, dict.fromkeys("abcd", (512, 512)), dtype, **extra).compile()
     assert compiled.memory_analysis().temp_size_in_bytes < 1e5  # A leaf takes 5e5 or more.
+
+
+@pytest.mark.skipif(jax.default_backend() != "cpu", reason="describes XLA's CPU backend")
+def test_on_any_jax_it_stores_no_more_than_optax():
+    ours, theirs = (
+        lowered(library.clip_by_global_norm(1.0), dict.fromkeys("abcd", (512, 512))).compile()
+        for library in (oc, optax)
+    )
+    assert (
+        ours.memory_analysis().temp_size_in_bytes
+        < theirs.memory_analysis().temp_size_in_bytes + 1e4
+    )
 
 
 def reads(compiled):
