@@ -98,10 +98,11 @@ def qk_clip(
             peak = mesh.pmax(mesh.replicated(peak), mesh.to_agree(peak, steps, plan.mesh_axes))
             peak = peak.reshape(*one.stack_shape, shared, heads // shared).max(-1)
             gamma = jnp.where(peak > most, most, 1) / jnp.where(peak > most, peak, 1)
-            for side, power, rest in ((one.query, alpha, 1), (one.key, 1 - alpha, 0)):
+            sides = (one.query, heads, alpha, 1), (one.key, shared, 1 - alpha, 0)
+            for side, count, power, rest in sides:
                 for position, at in side.axes.items():
-                    leaf, width = plan.leaves[position], side.length // heads if side.flat else None
-                    powers = jnp.where(_is_plain(leaf, at, width, plain), as_float(power), rest)
+                    leaf = plan.leaves[position]
+                    powers = jnp.where(_is_plain(leaf, at, count, plain), as_float(power), rest)
                     factors[position] = _by_head(gamma, leaf, at) ** powers
         weights = plan.take_params(params, steps, measured=False)
         return plan.put(updates, list(map(_scaled, plan.chosen, steps, weights, factors.values())))
@@ -116,12 +117,12 @@ def _by_head(gamma: jax.Array, leaf: Leaf, axis: int) -> jax.Array:
     return lax.expand_dims(spread, [i for i in range(len(leaf.shape)) if i not in axes])
 
 
-def _is_plain(leaf: Leaf, axis: int, width: int | None, nope_dim: int | None) -> np.ndarray:
-    """Which features are not rotary. `width` is a head's, if they lie along the heads' `axis`."""
+def _is_plain(leaf: Leaf, axis: int, heads: int, nope_dim: int | None) -> np.ndarray:
+    """Which features are not rotary. They lie in blocks along the heads' `axis`, or on the last."""
     if nope_dim is None:
         return np.ones((1,) * len(leaf.shape), bool)
-    along = axis if width else leaf.own_axes[-1]
-    if nope_dim > (width := width or leaf.shape[along]):
+    along = axis if leaf.shape[axis] > heads else leaf.own_axes[-1]
+    if nope_dim > (width := leaf.shape[along] // (heads if along == axis else 1)):
         raise ValueError(f"`nope_dim` is {nope_dim}, but a head of {show(leaf.path)} has {width}.")
     shape = [-1 if i == along else 1 for i in range(len(leaf.shape))]
     return (np.arange(leaf.shape[along]) % width < nope_dim).reshape(shape)
@@ -131,6 +132,5 @@ def _scaled(leaf: Leaf, update: jax.Array, weight: jax.Array, factor: jax.Array)
     split = tuple(() if n == 1 else leaf.split_at(i) for i, n in enumerate(factor.shape))
     u = widen(update)
     f = mesh.sharded_like(mesh.own_piece(factor, split).astype(u.dtype), u)
-    return jnp.where(
-        f == 1, update, (f * u + (f - 1) * weight.astype(u.dtype)).astype(update.dtype)
-    )
+    scaled = f * u + (f - 1) * weight.astype(u.dtype)  # With the weight, `f * (weight + u)`.
+    return jnp.where(f == 1, update, scaled.astype(update.dtype))

@@ -38,7 +38,7 @@ def stable_adamw(
     From Wortsman et al. 2023, arXiv 2304.13013. The learning rate of each leaf or layer is divided
     by the root mean square of `gradient / sqrt(second moment)`, where that is above 1.
 
-    The arguments and the state are those of `optax.adamw`, so a run can switch from that. Moments
+    The arguments mean what they do in `optax.adamw`, whose state it can take over. Moments
     and updates are at least float32. `update` needs `params`. Like AdamW it never recovers from a
     NaN, so put it in `with_clipping`. It has no metrics.
 

@@ -127,9 +127,12 @@ def count_heads(
     heads = logits.shape[-1] if logits.ndim else 0
     block = query.length // max(heads, 1) if query.flat else 1
     if logits.shape[:-1] == layers and 0 < heads * block == query.length:
-        shared = heads if latent and key.flat else key.length // block
-        if shared and heads % shared == 0 and key.length % (shared if latent else block) == 0:
-            return heads, shared
+        # A latent key's block holds values too, and so tells nothing of the number of heads.
+        key_block = key.length // heads if latent and block > 1 else block
+        if key_block and key.length and key.length % key_block == 0:
+            shared = key.length // key_block
+            if heads % shared == 0:
+                return heads, shared
     wanted = ", ".join([*map(str, layers), "heads"])
     raise ValueError(
         f"`max_logits` has shape {np.shape(logits)} for {show(path)}, where `head_axis` has length "

@@ -72,6 +72,26 @@ def test_nnx_optimizer_with_scanned_layers():
         oc.metrics(nnx.state(optimizer))
 
 
+@pytest.mark.parametrize(
+    "tx",
+    [
+        oc.with_clipping(optax.sgd(1.0), oc.spam_clip(1.0, warmup=1, exclude="heads")),
+        oc.stable_adamw(0.1, stacked="layers"),
+    ],
+)
+def test_moments_in_an_nnx_optimizer(tx):
+    model = Stack(nnx.Rngs(0))
+    grads = nnx.grad(lambda model: model(X).sum())(model)
+    plain = nnx.to_pure_dict(nnx.state(model))
+    optimizer, state = nnx.Optimizer(model, tx, wrt=nnx.Param), tx.init(plain)
+    step, update = nnx.jit(nnx.Optimizer.update), jax.jit(tx.update)
+    for _ in range(2):
+        step(optimizer, model, grads)
+        updates, state = update(nnx.to_pure_dict(grads), state, plain)
+        plain = optax.apply_updates(plain, updates)
+    close(nnx.to_pure_dict(nnx.state(model)), plain, atol=1e-6)
+
+
 class Counted(eqx.Module):
     mlp: eqx.nn.MLP
     value: jax.Array

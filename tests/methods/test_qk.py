@@ -59,14 +59,14 @@ def test_heads_in_blocks(head_axis):
         )
 
 
-@pytest.mark.parametrize("flat", [False, True])
-def test_latent_attention(flat):
-    shapes = {
-        "q": {"up": (1, 6) if flat else (1, 2, 3)},
-        "kv": {"up": (1, 8) if flat else (1, 2, 4)},
-    }
-    options = {"query": "q/up", "key": "kv/up", "nope_dim": 2, "head_axis": -1 if flat else -2}
-    found = factors({"mla": shapes}, {"mla": f32(400, 1)}, **options)["mla"]
+@pytest.mark.parametrize(
+    ("query", "key", "head_axis"),
+    [((1, 2, 3), (1, 2, 4), -2), ((2, 3), (2, 4), -2), ((1, 6), (1, 8), -1), ((6, 1), (8, 1), 0)],
+)
+def test_latent_attention(query, key, head_axis):
+    shapes = {"mla": {"q": {"up": query}, "kv": {"up": key}}}
+    options = {"query": "q/up", "key": "kv/up", "nope_dim": 2, "head_axis": head_axis}
+    found = factors(shapes, {"mla": f32(400, 1)}, **options)["mla"]
     close(found["q"]["up"].ravel(), [0.5, 0.5, 0.25, 1, 1, 1])
     close(found["kv"]["up"].ravel(), [0.5, 0.5, 1, 1, 1, 1, 1, 1])
 
