@@ -56,6 +56,8 @@ METHODS = {
     "AutoClip": (guarded(oc.autoclip), {}),
     "ZClip": (guarded(oc.zclip), {}),
     "AdaGC": (guarded(oc.adagc), {}),
+    "SPAM": (guarded(oc.spam_clip), {}),
+    "spectral 1": (guarded(oc.soft_spectral_clip), {"max_norm": 1.0}),
     "median only": (stabilized, BOTH | {"max_change": math.inf}),
     "cap only": (stabilized, BOTH | {"spike_ratio": math.inf}),
     "stabilize": (stabilized, BOTH),

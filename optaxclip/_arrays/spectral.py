@@ -42,12 +42,8 @@ def soft_clip(x: jax.Array, limit: jax.Array, steps: int, zero_nonfinite: bool) 
         return _matmul(root, change), _matmul(change, inverse)
 
     total = jnp.maximum(shift + top, 1).astype(x.dtype)  # Below 1 only if all is zero.
-    _, inverse = lax.fori_loop(
-        0, steps, refine, ((shift.astype(x.dtype) * eye + gram) / total, eye)
-    )
-    result = _matmul(
-        inverse, jnp.where(under, x, scaled * bounded.astype(x.dtype)) / jnp.sqrt(total)
-    )
-    return jnp.where(
-        finite, jnp.where(jnp.isinf(limit), x, result), 0 if zero_nonfinite else jnp.nan
-    )
+    start = (shift.astype(x.dtype) * eye + gram) / total
+    _, inverse = lax.fori_loop(0, steps, refine, (start, eye))
+    shrunk = jnp.where(under, x, scaled * bounded.astype(x.dtype)) / jnp.sqrt(total)
+    result = jnp.where(jnp.isinf(limit), x, _matmul(inverse, shrunk))
+    return jnp.where(finite, result, 0 if zero_nonfinite else jnp.nan)

@@ -54,15 +54,13 @@ class ExampleView(View):
         super().__init__(options, updates, params)
         self.reduce, self.idle, self.weighted = reduce, not self.plan.groups, weight_by is not None
         self.weights, self.invalid = jnp.ones(count, float), jnp.zeros(count, bool)
+        self.total = as_float(count * mesh.shards(self.across))  # The weight on all devices.
         if weight_by is not None:
             given = _weights(extra.get(weight_by), weight_by, count, self.across)
             self.invalid = ~(jnp.isfinite(given) & (given >= 0))
             self.weights = jnp.where(self.invalid, 0, given)
             self.updates = jax.tree.map(self._without_padding, updates)
-        # Every example counts as one, on all devices, unless there are weights to add up.
-        self.total = (
-            self._sum(self.weights) if self.weighted else as_float(count * mesh.shards(self.across))
-        )
+            self.total = self._sum(self.weights)
 
     def _without_padding(self, leaf: Any) -> Any:
         if not is_inexact(leaf):
@@ -96,9 +94,9 @@ class ExampleView(View):
         shares = _shares(self.weights, self.total) if self.reduce == "mean" else self.weights
 
         def combine(x: Any, like: Any) -> Any:
-            return (
-                self._weigh(widen(x), shares).astype(jnp.result_type(like)) if is_inexact(x) else x
-            )
+            if not is_inexact(x):
+                return x
+            return self._weigh(widen(x), shares).astype(jnp.result_type(like))
 
         return jax.tree.map(combine, super().finish(clipped), self.updates)
 
