@@ -1,5 +1,6 @@
 """The `specs` option: what is split over which mesh axes inside `shard_map` or `pmap`."""
 
+import contextlib
 import math
 from collections.abc import Callable, Iterable
 from typing import Any
@@ -70,6 +71,14 @@ def sharded_like(x: jax.Array, like: jax.Array) -> jax.Array:
 def _resharded(x: jax.Array, spec: Any, like: jax.Array | None = None) -> jax.Array:
     sharding = jax.typeof(x if like is None else like).sharding
     return jax.sharding.reshard(x, sharding.update(spec=spec)) if any(sharding.spec) else x
+
+
+def context_of(leaves: Iterable[jax.Array]) -> contextlib.AbstractContextManager[Any]:
+    """The mesh that the leaves' types name. Outside it, JAX may leave a new array with no mesh."""
+    for sharding in (jax.typeof(x).sharding for x in leaves):
+        if any(sharding.spec):
+            return jax.sharding.use_abstract_mesh(sharding.mesh)
+    return contextlib.nullcontext()
 
 
 def on_whole(

@@ -79,7 +79,9 @@ class ExampleView(View):
         return [widen(x) for x in self.plan.take(self.updates)]
 
     def measure(self, source: Source) -> list[Norm]:
-        (norm,) = jax.vmap(lambda grads: measure(grads, self.routing, self.options.p))(self.grads)
+        each = jax.vmap(lambda grads: measure(grads, self.routing, self.options.p))
+        with mesh.context_of(self.grads):
+            (norm,) = each(self.grads)
         return [norm._replace(mantissa=jnp.where(self.invalid[:, None], jnp.nan, norm.mantissa))]
 
     def expand(self, by_group: jax.Array) -> list[jax.Array]:

@@ -72,7 +72,9 @@ def soft_spectral_clip(
             return lax.expand_dims(lax.broadcast_to_rank(y, x.ndim).transpose(order), missing)
 
         def clip_whole(y: jax.Array) -> jax.Array:
-            y = soft_clip(as_matrices(widen(y)), as_matrices(bound), count, options.zero_nonfinite)
+            y, limits = as_matrices(widen(y)), as_matrices(bound)
+            with mesh.context_of([y]):
+                y = soft_clip(y, limits, count, options.zero_nonfinite)
             return lax.squeeze(y, missing).transpose(np.argsort(order)).astype(x.dtype)
 
         return mesh.on_whole(clip_whole, x, leaf.own_axes[-2:], leaf.split) if x.size else x
