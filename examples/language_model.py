@@ -8,6 +8,7 @@ with Muon, whose attention logits grow unless QK-clip holds them.
 
 import argparse
 import contextlib
+import functools
 import pathlib
 
 import flax.linen as nn
@@ -135,7 +136,7 @@ def train(
     shardings = jax.tree.map(sharding_of, run)
     run = jax.device_put(run, shardings)
 
-    @jax.jit(out_shardings=shardings)
+    @functools.partial(jax.jit, out_shardings=shardings)
     def step(run: dict, batch: dict, flush: bool) -> dict:
         (loss, logits), grads = jax.value_and_grad(loss_of, has_aux=True)(run["params"], batch)
         # The optimizer gets the keywords of a window's last call, so carry the maximum until then.
