@@ -58,6 +58,16 @@ def own_piece(whole: jax.Array, split: Split) -> jax.Array:
     return whole
 
 
+def is_on_mesh(x: jax.Array) -> bool:
+    return not jax.typeof(x).sharding.mesh.empty
+
+
+def rank(x: jax.Array) -> int:
+    """The number of mesh axes over which the compiler may have sharded `x`."""
+    mesh = jax.typeof(x).sharding.mesh
+    return sum(size > 1 and axis not in mesh.manual_axes for axis, size in mesh.shape.items())
+
+
 def replicated(x: jax.Array) -> jax.Array:
     """`x`, whole on every device if its type says that it is sharded."""
     return _resharded(x, jax.P())

@@ -9,10 +9,8 @@ import jax.numpy as jnp
 
 from optaxclip._arrays import mesh, xla
 from optaxclip._arrays.norms import Norm
-from optaxclip._arrays.routing import Routing
+from optaxclip._arrays.units import Routing
 from optaxclip._base.dtypes import widen
-
-Factors = tuple[jax.Array, jax.Array]  # See `judge`.
 
 
 class Verdict(NamedTuple):
@@ -20,7 +18,7 @@ class Verdict(NamedTuple):
 
     norm: Norm
     limit: jax.Array
-    factors: Factors
+    factor: jax.Array  # See `judge`.
     finite: jax.Array
     clipped: jax.Array
     norm_after: jax.Array
@@ -30,8 +28,8 @@ class Verdict(NamedTuple):
 def judge(norm: Norm, limit: jax.Array, zero_nonfinite: bool) -> Verdict:
     """Compares norms with limits. A NaN limit is treated as a non-finite gradient is.
 
-    `limit / norm` may be too small for a float while the clipped gradient is not, so the ratio
-    comes as two factors. The first is 1 except in that case, when both are its square root.
+    `limit / norm` may be too small for a float while the clipped gradient is not, and the
+    factor is then minus its square root, to be applied twice.
     """
     given = jnp.where(limit < 0, 0, limit)
     limit = given.astype(norm.mantissa.dtype)
@@ -48,24 +46,28 @@ def judge(norm: Norm, limit: jax.Array, zero_nonfinite: bool) -> Verdict:
     root = top / (mantissa * magnitude)
     # To propagate, the factor is NaN, as inf * 0 is.
     spoiled = 0 if zero_nonfinite else jnp.where(finite, 0, norm.mantissa + limit) * 0
-    second = jnp.where(finite, jnp.where(far, root, ratio), spoiled)
+    factor = jnp.where(finite, jnp.where(far, -root, ratio), spoiled)
     norm_after = jnp.where(finite, jnp.minimum(norm.value, limit), spoiled)
-    return Verdict(norm, given, (root, second), finite, clipped, norm_after)
+    return Verdict(norm, given, factor, finite, clipped, norm_after)
 
 
 @functools.partial(jax.jit, static_argnums=(2, 3))
 def rescale(
-    leaves: Sequence[jax.Array], factors: Sequence[Factors], routing: Routing, zero_nonfinite: bool
+    leaves: Sequence[jax.Array], factors: Sequence[jax.Array], routing: Routing, zero_nonfinite: bool
 ) -> list[jax.Array]:
-    pairs = zip(leaves, routing.spread_results(factors), strict=True)
-    return [_multiply(leaf, factor, zero_nonfinite) for leaf, factor in pairs]
+    pairs = zip(leaves, routing.spread_results(list(map(_steps, factors))), strict=True)
+    return [_multiply(leaf, steps, zero_nonfinite) for leaf, steps in pairs]
+
+
+def _steps(factor: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
+    return factor == 1, jnp.where(factor < 0, factor, 1), factor
 
 
 @functools.partial(jax.jit, static_argnums=2)
-def _multiply(leaf: jax.Array, factors: Factors, zero_nonfinite: bool) -> jax.Array:
+def _multiply(leaf: jax.Array, steps: tuple[jax.Array, ...], zero_nonfinite: bool) -> jax.Array:
     """Cheap enough for XLA to repeat inside the optimizer's kernels, so no copy is stored."""
     x = widen(leaf)
-    first, second = (mesh.sharded_like(factor, x) for factor in factors)
+    keep, first, second = (mesh.sharded_like(step, x) for step in steps)
     # Multiplying by 1 would flush subnormal numbers to zero.
-    x = jnp.where(second == 1, x, x * first.astype(x.dtype) * second.astype(x.dtype))
+    x = jnp.where(keep, x, x * first.astype(x.dtype) * second.astype(x.dtype))
     return xla.narrow(jnp.where(second == 0, 0, x) if zero_nonfinite else x, leaf.dtype)

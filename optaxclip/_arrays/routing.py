@@ -6,6 +6,7 @@ layer or unit, with the leaf's rank. `collect` reduces parts to results and `spr
 
 import dataclasses
 import functools
+import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -36,33 +37,13 @@ class Slot(NamedTuple):
     split: mesh.Split = ()
 
     @property
+    def layout(self) -> "Slot":
+        """What leaves of one shape have in common, so that a function of it is traced once."""
+        return self._replace(groups=())
+
+    @property
     def own_axes(self) -> list[int]:
         return [axis for axis in range(self.rank) if axis not in self.layer_axes]
-
-
-@dataclasses.dataclass(frozen=True)
-class UnitRouting:
-    """Parts stay as they are. Those of one batch are stacked, to share the work done on them."""
-
-    reductions: tuple[Reduction, ...]
-    is_split: bool  # Whether `specs` splits any leaf over devices.
-    batches: tuple[tuple[int, ...], ...]
-
-    def collect(self, parts: Sequence[Any], reduce: Callable[[Any], Any]) -> list[Any]:
-        """No unit spans two parts, so there is nothing to `reduce`."""
-        return self.stack(parts)
-
-    def stack(self, parts: Sequence[Any]) -> list[Any]:
-        return [
-            jax.tree.map(lambda *xs: jnp.stack(xs), *(parts[leaf] for leaf in batch))
-            for batch in self.batches
-        ]
-
-    def spread_results(self, results: Sequence[Any]) -> list[Any]:
-        parts: dict[int, Any] = {}
-        for batch, result in zip(self.batches, results, strict=True):
-            parts.update(zip(batch, _entries(result, list(range(len(batch)))), strict=True))
-        return [parts[leaf] for leaf in sorted(parts)]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -70,7 +51,7 @@ class GroupRouting:
     """The parts make one result: a vector with an entry for each group."""
 
     reductions: tuple[Reduction, ...]
-    is_split: bool
+    is_split: bool  # Whether `specs` splits any leaf over devices.
     slots: tuple[Slot, ...]
     count: int
 
@@ -83,47 +64,65 @@ class GroupRouting:
             for slot, after, before in zip(self.slots, new, old, strict=True)
         ]
 
-    def collect(self, parts: Sequence[Any], reduce: Callable[[Any], Any]) -> list[Any]:
-        """`reduce` gets matrices with a row for each group, and removes their last axis.
+    @functools.cached_property
+    def bundles(self) -> list[list[int]]:
+        """The leaves whose parts can be added as they are: those of one group, stacks apart."""
+        found: dict[int, list[int]] = {}
+        for leaf, slot in enumerate(self.slots):
+            found.setdefault(~leaf if slot.layer_axes else slot.groups[0], []).append(leaf)
+        return list(found.values())
 
+    @functools.cached_property
+    def bundled(self) -> "GroupRouting":
+        """The routing that has the first leaf of each bundle in place of them all."""
+        firsts = [bundle[0] for bundle in self.bundles]
+        reductions, slots = (tuple(x[i] for i in firsts) for x in (self.reductions, self.slots))
+        return GroupRouting(reductions, self.is_split, slots, self.count)
+
+    def collect(self, parts: Sequence[Any], reduce: Callable[[Any], Any]) -> list[Any]:
+        """Parts may be trees of arrays, and may have further axes after the leaf's."""
+
+        def join(*arrays: jax.Array) -> jax.Array:
+            layouts = (slot.layout for slot in self.slots)
+            return xla.concatenate_to_sum(list(map(_all_layers, arrays, layouts)))
+
+        return [self.combine(jax.tree.map(join, *parts), reduce)]
+
+    def combine(self, layers: Any, reduce: Callable[[Any], Any]) -> Any:
+        """From an entry for each layer of each leaf, to one for each group.
+
+        `reduce` gets matrices with a row for each group, filled up with zeros, and removes axis 1.
         A scatter-add would be shorter, but it sums one by one on a CPU, which loses precision
         over many leaves, and in no fixed order on a GPU.
         """
-        flat, groups = jax.tree.map(lambda *xs: self._concatenate(xs), *parts), self._group_ids()
         members: list[list[int]] = [[] for _ in range(self.count)]
-        for position, group in enumerate(groups):
+        for position, group in enumerate(group for slot in self.slots for group in slot.groups):
             if group != LEFT_OUT:
                 members[group].append(position)
-        by_size: dict[int, list[int]] = {}
+        by_size: dict[int, list[int]] = {}  # Within a factor of 64.
         for group, positions in enumerate(members):
-            by_size.setdefault(len(positions), []).append(group)
-        blocks = [
-            reduce(_take(flat, np.array([members[group] for group in alike])))
-            for alike in by_size.values()
-        ]
-        joined = jax.tree.map(lambda *xs: jnp.concatenate(xs), *blocks)
-        return [_take(joined, np.argsort(np.concatenate(list(by_size.values()))))]
-
-    def _group_ids(self) -> list[int]:
-        plain_first = sorted(self.slots, key=lambda slot: bool(slot.layer_axes))
-        return [group for slot in plain_first for group in slot.groups]
-
-    def _concatenate(self, parts: Sequence[jax.Array]) -> jax.Array:
-        pairs = list(zip(parts, self.slots, strict=True))
-        plain = [lax.reshape(part, (1,)) for part, slot in pairs if not slot.layer_axes]
-        stacks = [_all_layers(part, slot) for part, slot in pairs if slot.layer_axes]
-        return xla.concatenate_to_sum(plain + stacks)
+            by_size.setdefault(len(positions).bit_length() // 6, []).append(group)
+        blocks = []
+        for alike in by_size.values():
+            index = np.full((len(alike), max(len(members[group]) for group in alike)), LEFT_OUT)
+            for row, group in zip(index, alike, strict=True):
+                row[: len(members[group])] = members[group]
+            blocks.append(reduce(jax.tree.map(functools.partial(take, index=index), layers)))
+        order = np.argsort(np.concatenate(list(by_size.values())))
+        return jax.tree.map(lambda *xs: take(jnp.concatenate(xs), order), *blocks)
 
     def spread_results(self, results: Sequence[Any]) -> list[Any]:
         return self.spread(results[0], 1)
 
+    @functools.partial(jax.jit, static_argnums=(0, 2))
     def spread(self, vectors: Any, fill: float) -> list[Any]:
         """For each leaf, its groups' entries of a tree of vectors, shaped to broadcast against it.
 
         Layers that are left out get `fill`.
         """
         plain = sorted({slot.groups[0] for slot in self.slots if not slot.layer_axes})
-        entries = dict(zip(plain, _entries(vectors, plain), strict=True))
+        picked = xla.pick_each(functools.partial(_entry, vectors), list(np.array(plain, np.uint32)))
+        entries = dict(zip(plain, picked, strict=True))
         return [
             entries[slot.groups[0]]
             if not slot.layer_axes
@@ -132,34 +131,28 @@ class GroupRouting:
         ]
 
 
-Routing = UnitRouting | GroupRouting
+def take(x: jax.Array, index: Any, fill: float = 0) -> jax.Array:
+    """`x[index]`, and `fill` where the index is `LEFT_OUT`."""
+    if isinstance(index, np.ndarray) and np.array_equal(index.ravel(), np.arange(len(x))):
+        return x.reshape(index.shape + x.shape[1:])
+    padded = lax.pad(x, x.dtype.type(fill), [(0, 1, 0)] + [(0, 0, 0)] * (x.ndim - 1))
+    return padded.at[index % len(padded)].get(mode="promise_in_bounds", wrap_negative_indices=False)
 
 
-def _take(tree: Any, index: np.ndarray) -> Any:
-    def take(x: jax.Array) -> jax.Array:
-        if np.array_equal(index.ravel(), np.arange(len(x))):
-            return x.reshape(index.shape + x.shape[1:])
-        return x.at[index % len(x)].get(mode="promise_in_bounds", wrap_negative_indices=False)
-
-    return jax.tree.map(take, tree)
-
-
+@functools.partial(jax.jit, static_argnums=1)
 def _all_layers(part: jax.Array, slot: Slot) -> jax.Array:
-    """A stacked leaf's part as a vector that is whole on every device, however it was split."""
-    local = lax.squeeze(part, slot.own_axes)
-    starts = list(map(mesh.offset, local.shape, slot.split))
-    whole = xla.pad_with_zeros(local, starts, slot.lengths)
-    return mesh.psum(whole, mesh.union(slot.split)).ravel()
+    """A part with its layers on axis 0, whole on every device, however it was split."""
+    local, extra = lax.squeeze(part, slot.own_axes), part.shape[slot.rank :]
+    if any(slot.split) or (slot.layer_axes and mesh.is_on_mesh(part)):
+        starts = [*map(mesh.offset, local.shape, slot.split), *[0] * len(extra)]
+        whole = xla.pad_with_zeros(local, starts, slot.lengths + extra)
+        local = mesh.psum(whole, mesh.union(slot.split))
+    return local.reshape(math.prod(slot.lengths), *extra)
 
 
 def _own_layers(vector: jax.Array, slot: Slot, fill: float) -> jax.Array:
-    padded = jnp.pad(vector, (0, 1), constant_values=fill)
-    layers = _take(padded, np.reshape(slot.groups, slot.lengths))
+    layers = take(vector, np.reshape(slot.groups, slot.lengths), fill)
     return lax.expand_dims(mesh.own_piece(layers, slot.split), slot.own_axes)
-
-
-def _entries(vectors: Any, wanted: list[int]) -> list[Any]:
-    return xla.pick_each(functools.partial(_entry, vectors), list(np.array(wanted, np.uint32)))
 
 
 @jax.jit

@@ -3,6 +3,7 @@
 tests/arrays/test_xla.py swaps each for that expression, and shows what the compiled program loses.
 """
 
+import math
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -37,23 +38,65 @@ def _to_bfloat16(array: jax.Array) -> jax.Array:
 _to_bfloat16.defjvps(lambda tangent, _, __: tangent.astype(jnp.bfloat16))
 
 
-def unshared(leaf: jax.Array, factor: jax.Array | None) -> tuple[jax.Array, jax.Array | None]:
-    """`leaf, factor`, as inputs that have nothing in common with any other kernel's.
-
-    The CPU backend stores whatever two kernels both compute: the squares that Adam takes too, a
-    widened copy of a half-precision leaf, or a factor broadcast to the leaf's size. Two equal sums
-    over one leaf, such as a monitor's and a clipper's, are still merged.
-    """
-    return lax.optimization_barrier((leaf, factor))
-
-
 def apart(leaves: T) -> T:
-    """`leaves`, for sums that may share their squares with each other, but not with Adam.
+    """`leaves`, as inputs that have nothing in common with any other kernel's.
 
-    Where nothing rescales a gradient, Adam takes the same squares, and the CPU backend stores them.
-    Each leaf has its own barrier, since a shared one would vary over all their mesh axes.
+    The CPU backend stores whatever two kernels both compute: the squares that Adam takes too, or a
+    widened copy of a half-precision leaf. Two equal sums over one leaf, such as a monitor's and a
+    clipper's, are still merged. Each leaf has its own barrier, since a shared one would vary over
+    all their mesh axes.
     """
     return jax.tree.map(lax.optimization_barrier, leaves)
+
+
+def sums_at_scales(
+    x: jax.Array, scales: np.ndarray, term: Callable[..., jax.Array], axes: tuple[int, ...]
+) -> jax.Array:
+    """`jnp.stack([term(x, s).sum(axes, keepdims=True) for s in scales], -1)`.
+
+    As it stands, that costs a GPU up to three times the kernels of one sum. And for an `x` of one
+    element, JAX 0.10 regroups `(x * s) * (x * s)` as `x * x * (s * s)`, where `s * s` may overflow.
+    """
+
+    def terms() -> list[jax.Array]:
+        own, hidden = lax.optimization_barrier((x, list(scales)))
+        return [term(own, scale) for scale in hidden]
+
+    def separately(axes: tuple[int, ...] = axes) -> jax.Array:
+        return side_by_side([each.sum(axes, keepdims=True) for each in terms()])
+
+    def as_columns() -> jax.Array:
+        """Three sums down the columns do not fit one kernel, but three times the columns do."""
+        own, hidden = lax.optimization_barrier((x, scales))
+        wide = term(own[..., None], lax.broadcast_to_rank(hidden, x.ndim + 1))
+        return wide.sum(axes, keepdims=True)
+
+    def as_one_reduction() -> jax.Array:
+        zeros = list(np.zeros_like(scales))
+        totals = lax.reduce(terms(), zeros, lambda a, b: list(map(lax.add, a, b)), axes)
+        return side_by_side([lax.expand_dims(total, axes) for total in totals])
+
+    def rows_first() -> jax.Array:
+        """On a mesh, XLA would gather the pieces of that reduction. The sums of short rows share
+        a kernel anyway. Over two mesh axes, they could take a further round between devices."""
+        first = axes
+        if math.prod(x.shape[axis] for axis in axes) > 8192 and mesh.rank(x) <= 1:
+            while math.prod(x.shape[axis] for axis in first[1:]) >= 128:
+                first = first[1:]
+        return separately(first).sum(axes, keepdims=True)
+
+    along_rows = rows_first if mesh.is_on_mesh(x) else as_one_reduction
+    on_gpu = along_rows if x.ndim - 1 in axes else as_columns
+    return lax.platform_dependent(cuda=on_gpu, default=separately)
+
+
+def side_by_side(arrays: list[jax.Array]) -> jax.Array:
+    """`jnp.stack(arrays, -1)`, which on a GPU would be a kernel of its own."""
+    shape = (1,) * arrays[0].ndim + (len(arrays),)
+    column, stacked = lax.broadcasted_iota(jnp.int32, shape, len(shape) - 1), arrays[0][..., None]
+    for position, array in enumerate(arrays[1:], 1):
+        stacked = jnp.where(column == position, array[..., None], stacked)
+    return stacked
 
 
 def stored_once(leaf: jax.Array) -> jax.Array:
@@ -76,7 +119,7 @@ def only_when(needed: jax.Array, compute: Callable[[], T]) -> T:
     def skip() -> T:
         return jax.tree.map(lambda x: mesh.varying_like(jnp.ones_like(x), x), traced.eval_shape())
 
-    return branch_on_cpu(lambda: lax.cond(anywhere([needed]), traced, skip), traced)
+    return branch_on_cpu(lambda: lax.cond(in_any_run(needed), traced, skip), traced)
 
 
 def concatenate_to_sum(vectors: list[jax.Array]) -> jax.Array:
@@ -86,15 +129,6 @@ def concatenate_to_sum(vectors: list[jax.Array]) -> jax.Array:
     grow with the number of leaves.
     """
     return lax.optimization_barrier(jnp.concatenate(vectors))
-
-
-def unfolded(constants: T) -> T:
-    """`constants`, hidden from constant folding.
-
-    For an `x` of one element, JAX 0.10 regroups `(x * c) * (x * c)` as `x * x * (c * c)`, where
-    `c * c` may be zero or infinite.
-    """
-    return lax.optimization_barrier(constants)
 
 
 def pick_each(pick: Callable[[Any], T], indices: list[np.uint32]) -> list[T]:
@@ -111,8 +145,8 @@ def pick_each(pick: Callable[[Any], T], indices: list[np.uint32]) -> list[T]:
         always, hidden = lax.optimization_barrier((jnp.array(True), indices))
         return lax.cond(always, each, lambda hidden: each(hidden[:1]) * len(hidden), hidden)
 
-    if len(indices) < 2:
-        return each(indices)
+    if not indices:
+        return []
     return lax.platform_dependent(cpu=unseen, default=lambda: each(indices))
 
 
@@ -131,15 +165,15 @@ def unstack_last(array: jax.Array) -> list[jax.Array]:
 
 
 @jax.custom_batching.custom_vmap
-def anywhere(flags: list[jax.Array]) -> jax.Array:
-    """`any(flags)`, which stays one flag under `vmap`.
+def in_any_run(flags: jax.Array) -> jax.Array:
+    """`flags`, which under `vmap` are set for all runs if they are for one.
 
-    A branch on a batch of flags would become a select, which runs both sides at every step.
+    A branch on a batch of flags would become a select, which runs every side.
     """
-    return jnp.stack([flag.any() for flag in flags]).any()
+    return flags
 
 
-anywhere.def_vmap(lambda size, batched, flags: (anywhere(flags), False))
+in_any_run.def_vmap(lambda size, batched, flags: (in_any_run(flags.any(0)), False))
 
 
 def when_any(flag: jax.Array, act: Callable[..., jax.Array], *args: Any) -> jax.Array:
@@ -183,10 +217,20 @@ def branch_on_cpu(with_branch: Callable[[], T], without_branch: Callable[[], T])
 def largest_magnitude(x: jax.Array, maximum: Callable[[jax.Array], jax.Array]) -> jax.Array:
     """`maximum(abs(x))`, taken over the bits, where NaN ranks above infinity.
 
-    A maximum of floats can drop a NaN on a CPU, within a long array or between devices.
+    A maximum of floats can drop a NaN, within a long array on a CPU or between devices. The TPU
+    compiler has no maximum of 64-bit integers, so off the CPU those look for a NaN separately.
     """
-    bits = lax.bitcast_convert_type(jnp.abs(x), jnp.dtype(f"int{8 * x.dtype.itemsize}"))
-    return lax.bitcast_convert_type(maximum(bits), x.dtype)
+
+    def by_bits(x: jax.Array) -> jax.Array:
+        bits = lax.bitcast_convert_type(jnp.abs(x), jnp.dtype(f"int{8 * x.dtype.itemsize}"))
+        return lax.bitcast_convert_type(maximum(bits), x.dtype)
+
+    def by_flag(x: jax.Array) -> jax.Array:
+        return jnp.where(maximum(jnp.isnan(x).astype(jnp.int32)) > 0, jnp.nan, maximum(jnp.abs(x)))
+
+    if x.dtype.itemsize < 8:
+        return by_bits(x)
+    return lax.platform_dependent(x, cpu=by_bits, default=by_flag)
 
 
 def pad_with_zeros(block: jax.Array, starts: list[Any], shape: tuple[int, ...]) -> jax.Array:

@@ -56,16 +56,33 @@ def some_patterns(value: Any, argument: str, expected: str, whose: str = "") -> 
 
 
 _TOKEN = re.compile(r"(?<![^/])\*\*/|\*\*|\[!?+\]?+[^\]/]*\]|.", re.DOTALL)
-_WILDCARDS = {"**/": "(?:.*/)?", "**": ".+", "*": "[^/]*", "?": "[^/]"}
+_GAPS = {"**/": "(?:.*?/)??", "**": ".+?"}
 
 
 def _translate(token: str) -> str:
-    if token in _WILDCARDS:
-        return _WILDCARDS[token]
+    if token == "?":
+        return "[^/]"
     if len(token) == 1:
         return re.escape(token)
     members = re.escape(token[1:-1].removeprefix("!")).replace(r"\-", "-")
     return f"[^/{members}]" if token[1] == "!" else f"[{members}]"
+
+
+def _regex(tokens: list[str]) -> str:
+    """What follows a wildcard takes its earliest match and keeps it, in an atomic group.
+
+    The next wildcard can cover whatever a later match would have, so nothing is lost, and the time
+    does not multiply with each wildcard.
+    """
+    regex, in_star = "(?>", False
+    for token in tokens:
+        if token in _GAPS:
+            regex, in_star = f"{regex}{')' * in_star})(?>{_GAPS[token]}", False
+        elif token == "*":
+            regex, in_star = f"{regex}{')' * in_star}(?>[^/]*?", True
+        else:
+            regex += _translate(token)
+    return rf"{regex}\Z{')' * in_star})"
 
 
 def _compile(glob: str, argument: str) -> re.Pattern[str] | None:
@@ -74,9 +91,9 @@ def _compile(glob: str, argument: str) -> re.Pattern[str] | None:
         raise ValueError(f'`{argument}` holds an empty pattern. Name a key, or use "*".')
     if not any(char in glob for char in "*?["):
         return None
-    body = "".join(map(_translate, _TOKEN.findall(glob.strip("/"))))
+    anywhere = [] if glob.startswith("/") else ["**/"]
     try:
-        return re.compile(body if glob.startswith("/") else f"(?:.*/)?{body}", re.DOTALL)
+        return re.compile(_regex(anywhere + _TOKEN.findall(glob.strip("/"))), re.DOTALL)
     except re.error as error:
         raise ValueError(
             f"`{argument}` pattern {glob!r} is malformed: {error.msg}. For a key that is spelt "

@@ -1,8 +1,10 @@
 """All that differs between the supported versions of JAX, from 0.7.2 on."""
 
+from contextlib import AbstractContextManager
 from typing import Any
 
 import jax
+import jax.experimental
 from jax import lax
 
 
@@ -16,3 +18,7 @@ def make_varying(x: Any, axes: tuple[str, ...]) -> Any:
     if hasattr(lax, "pcast"):
         return lax.pcast(x, axes, to="varying")
     return vars(lax)["pvary"](x, axes)
+
+
+def enable_x64() -> AbstractContextManager[None]:
+    return vars(jax if hasattr(jax, "enable_x64") else jax.experimental)["enable_x64"](True)

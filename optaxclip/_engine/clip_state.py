@@ -43,7 +43,7 @@ class ClipState(NamedTuple):
     @property
     def calls(self) -> jax.Array:
         """What a schedule is given. It counts every step, as the learning rate's does."""
-        return self.finite_steps[0] + self.nonfinite_steps[0]
+        return add_counts(self.finite_steps[0], self.nonfinite_steps[0])
 
     def partial_steps(self, xp: Any = jnp) -> Any:
         return xp.maximum(-self.clipped_steps, 0)
@@ -192,6 +192,11 @@ def count_if(counter: jax.Array, when: jax.Array) -> jax.Array:
     return jnp.where(when, optax.safe_increment(counter), counter)
 
 
+def add_counts(first: Any, second: Any, xp: Any = jnp) -> Any:
+    """Their sum, which stops at the largest int32 as each of them does."""
+    return first + xp.minimum(second, 2**31 - 1 - first)
+
+
 def record(state: ClipState, outcome: Outcome, rule_state: Any) -> ClipState:
     """The state after a step. A group that was not finite keeps its old `rule_state`."""
     # Whole steps are counted in an integer, because a float32 count stops at 2**24.
@@ -208,7 +213,8 @@ def record(state: ClipState, outcome: Outcome, rule_state: Any) -> ClipState:
     }
     if outcome.any_finite is not None:
         partial = count_if(state.partial_steps(), outcome.any_finite & ~outcome.finite)
-        rate, steps = state.clip_rate(), jnp.maximum(figures["finite_steps"] + partial, 1)
+        rate = state.clip_rate()
+        steps = jnp.maximum(add_counts(figures["finite_steps"], partial), 1)
         change = (outcome.clipped.astype(rate.dtype) - rate) / steps.astype(rate.dtype)
         rate += jnp.where(outcome.any_finite, change, 0)
         for field, value in (("clipped_steps", -partial), ("clipped_fraction", rate)):

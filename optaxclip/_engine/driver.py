@@ -80,18 +80,19 @@ def clipper(
         if view.idle:
             return view.finish([]), state
 
-        norms = view.measure(source)
-        now = {limit.argument: view.expand(limit.per_group(plan, state.calls)) for limit in given}
+        by_group = {limit.argument: limit.per_group(plan, state.calls) for limit in given}
+        norms = view.measure(source, **by_group)
+        now = {argument: view.expand(values) for argument, values in by_group.items()}
         sizes, history = as_float(plan.sizes()), state.rule_state
         steps, last = state.finite_steps if counted else None, as_float(state.norm_before)
         verdicts = []
-        for batch, norm in enumerate(norms):  # Only units come in more than one batch.
+        for batch, norm in enumerate(norms):  # Only sharded units come in more than one batch.
             param_norm = functools.partial(view.param_norm, batch)
             seen = Measurement(as_float(norm.bounded), sizes, extra, steps, param_norm, last)
             chosen, history = rule.update(seen, history, **{key: now[key][batch] for key in now})
             verdicts.append(judge(norm, as_float(chosen), options.zero_nonfinite))
 
-        clipped = view.rescale([verdict.factors for verdict in verdicts])
+        clipped = view.rescale([verdict.factor for verdict in verdicts])
         return view.finish(clipped), clip_state.record(state, view.summarize(verdicts), history)
 
     transformation = Clipper(init, update)

@@ -9,7 +9,8 @@ from jax import lax
 
 from optaxclip._arrays import mesh
 from optaxclip._arrays.norms import Norm, measure
-from optaxclip._arrays.rescale import Factors, Verdict, rescale
+from optaxclip._arrays.rescale import Verdict, rescale
+from optaxclip._arrays.roots import quotient
 from optaxclip._base import checks
 from optaxclip._base.dtypes import as_float, is_inexact, widen
 from optaxclip._base.paths import abridge, flatten, inexact_shapes, show
@@ -78,7 +79,7 @@ class ExampleView(View):
         """Widened, so that a half-precision result is rounded once, after the sum."""
         return [widen(x) for x in self.plan.take(self.updates)]
 
-    def measure(self, source: Source) -> list[Norm]:
+    def measure(self, source: Source, **limits: jax.Array) -> list[Norm]:
         each = jax.vmap(lambda grads: measure(grads, self.routing, self.options.p))
         with mesh.context_of(self.grads):
             (norm,) = each(self.grads)
@@ -87,7 +88,7 @@ class ExampleView(View):
     def expand(self, by_group: jax.Array) -> list[jax.Array]:
         return [by_group[None]]
 
-    def rescale(self, factors: list[Factors]) -> list[jax.Array]:
+    def rescale(self, factors: list[jax.Array]) -> list[jax.Array]:
         one = jax.vmap(lambda *args: rescale(*args, self.routing, self.options.zero_nonfinite))
         return one(self.grads, factors)
 
@@ -130,7 +131,7 @@ def _along(by_example: jax.Array, like: Any) -> jax.Array:
 
 
 def _shares(weights: jax.Array, total: jax.Array) -> jax.Array:
-    return weights / jnp.where(total > 0, total, 1)
+    return quotient(weights, jnp.where(total > 0, total, 1))
 
 
 def _weights(given: Any, keyword: str, count: int, across: mesh.Axes) -> jax.Array:

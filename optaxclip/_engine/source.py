@@ -11,6 +11,7 @@ from jax import lax
 from optaxclip._arrays import xla
 from optaxclip._arrays.norms import Norm
 from optaxclip._arrays.routing import Reduction
+from optaxclip._base import checks
 from optaxclip._plan.plan import Plan
 
 
@@ -38,7 +39,7 @@ class Source(NamedTuple):
     def norms(self, plan: Plan, measure: Callable[[list[jax.Array]], list[Norm]]) -> list[Norm]:
         """What `measure` gives for the gradients that `plan` selects."""
         run = functools.partial(measure, plan.take(self.tree))
-        norms = run() if self.needed is None else xla.only_when(self.needed, run)
+        norms = xla.only_when(self.needed, run) if checks.is_traced(self.needed) else run()
         return norms if self.scale is None else [_divide(norm, self.scale) for norm in norms]
 
 

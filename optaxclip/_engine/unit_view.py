@@ -1,34 +1,38 @@
 """A norm for each unit: the weights that feed one output. Each leaf or layer is a group."""
 
 import functools
-import math
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.typing import ArrayLike
 
-from optaxclip._arrays import mesh
-from optaxclip._arrays.norms import Norm, measure, pool
-from optaxclip._arrays.rescale import Factors, Verdict
-from optaxclip._arrays.routing import GroupRouting, Reduction, UnitRouting
+from optaxclip._arrays import sums, xla
+from optaxclip._arrays.norms import Norm, measure
+from optaxclip._arrays.rescale import Verdict
+from optaxclip._arrays.units import UnitRouting
 from optaxclip._base.dtypes import as_float
 from optaxclip._engine.clip_state import Outcome
 from optaxclip._engine.options import Options
+from optaxclip._engine.rule import times
 from optaxclip._engine.view import Scope, View
 from optaxclip._plan.units import UnitAxes
 
 
-def each_unit(axes: UnitAxes) -> Scope:
-    return Scope(functools.partial(UnitView, axes), check=axes.reductions, has_limit=False)
+def each_unit(axes: UnitAxes, eps: ArrayLike) -> Scope:
+    """`eps` is the least norm that a unit's weights are taken to have."""
+    return Scope(functools.partial(UnitView, axes, eps), check=axes.reductions, has_limit=False)
 
 
 class UnitView(View):
-    """The leaves whose units have one shape form a batch."""
+    """All units are one batch, except on a mesh, where each leaf's are."""
 
-    def __init__(self, axes: UnitAxes, options: Options, updates: Any, params: Any, extra: Any):
+    def __init__(
+        self, axes: UnitAxes, eps: ArrayLike, options: Options, updates: Any, params: Any, _: Any
+    ):
         super().__init__(options, updates, params)
-        self.axes, self.idle = axes, not self.plan.groups
+        self.axes, self.eps, self.idle = axes, as_float(eps), not self.plan.groups
 
     @functools.cached_property
     def weights(self) -> list[jax.Array]:
@@ -40,61 +44,38 @@ class UnitView(View):
 
     @functools.cached_property
     def param_norms(self) -> list[Norm]:
-        return measure(self.weights, self.routing, self.options.p)
+        return measure(self.weights, self.routing, self.options.p, self.eps)
+
+    def floor(self, **limits: jax.Array) -> ArrayLike:
+        return times(limits["clipping"].min(), self.eps)
 
     def param_norm(self, batch: int) -> jax.Array:
         return as_float(self.param_norms[batch].value)
 
     def expand(self, by_group: jax.Array) -> list[jax.Array]:
-        return _expand(by_group, self.routing, self.plan.routing)
+        return self.routing.to_groups.spread(by_group, 1)
 
-    def rescale(self, factors: list[Factors]) -> list[jax.Array]:
+    def rescale(self, factors: list[jax.Array]) -> list[jax.Array]:
         return self.plan.routing.restore_left_out(super().rescale(factors), self.grads)
 
     def summarize(self, verdicts: list[Verdict]) -> Outcome:
-        options, routings = self.options, (self.routing, self.plan.routing)
-        return _summarize(verdicts, *routings, options.p, options.zero_nonfinite)
+        options = self.options
+        return _summarize(verdicts, self.routing, options.p, options.zero_nonfinite)
 
 
-@functools.partial(jax.jit, static_argnums=(1, 2))
-def _expand(by_group: jax.Array, units: UnitRouting, groups: GroupRouting) -> list[jax.Array]:
-    by_leaf = zip(groups.spread(by_group, 1), groups.slots, strict=True)
-    return units.stack([lax.broadcast_to_rank(x, slot.rank) for x, slot in by_leaf])
-
-
-@functools.partial(jax.jit, static_argnums=(1, 2, 3, 4))
-def _summarize(
-    verdicts: list[Verdict], units: UnitRouting, groups: GroupRouting, p: float, zeroed: bool
-) -> Outcome:
-    figures = []
-    for batch, verdict in zip(units.batches, lax.stop_gradient(verdicts), strict=True):
-        unit, leaf = units.reductions[batch[0]], groups.reductions[batch[0]]
-        between_units = Reduction(
-            tuple(axis + 1 for axis in leaf.axes),
-            tuple(axis for axis in leaf.across if axis not in unit.across),
-        )
-        figures.append(_by_leaf(verdict, between_units, p, zeroed))
-    by_leaf = units.spread_results(figures)
-    ((before, after, spoiled, clipped, *finite),) = groups.collect(
-        by_leaf, lambda rows: [row[:, 0] for row in rows]
-    )
-    return Outcome(before, after, None, spoiled == 0, clipped, finite[0] > 0 if zeroed else None)
-
-
-def _by_leaf(verdict: Verdict, over: Reduction, p: float, zeroed: bool) -> list[jax.Array]:
-    """Each leaf's norm before and after, and the shares of its units spoiled and clipped.
-
-    Units that were `zeroed` are left out, unless all were. The share of the others then comes last.
-    """
-
-    def share(flags: jax.Array) -> jax.Array:
-        count = max(math.prod(flags.shape[axis] for axis in over.axes), 1)
-        return mesh.pmean(as_float(flags).sum(over.axes, keepdims=True) / count, over.across)
-
-    norm, clipped, rest = verdict.norm, share(verdict.clipped), []
-    if zeroed:
-        rest = [finite := share(verdict.finite)]
-        norm = norm._replace(mantissa=jnp.where(verdict.finite | (finite == 0), norm.mantissa, 0))
-        clipped /= jnp.where(finite > 0, finite, 1)
-    before, after = pool(norm, over, p), pool(Norm.of(verdict.norm_after), over, p)
-    return [before.value, after.value, share(~verdict.finite), clipped, *rest]
+@functools.partial(jax.jit, static_argnums=(1, 2, 3))
+def _summarize(verdicts: list[Verdict], units: UnitRouting, p: float, zeroed: bool) -> Outcome:
+    """Units that were `zeroed` are left out of their group's figures, unless all were."""
+    routing, is_unit = units.to_groups, units.table.places()[1] if units.table else True
+    norms, counts = [], []
+    for verdict, over in zip(lax.stop_gradient(verdicts), routing.reductions, strict=True):
+        norm, finite = verdict.norm.value, verdict.finite
+        sizes = [norm, verdict.norm_after, *[jnp.where(finite, norm, 0)] * zeroed]
+        flags = [finite & is_unit, ~finite & is_unit, verdict.clipped]
+        norms.append(xla.side_by_side(sizes))
+        counts.append(sums.total(as_float(xla.side_by_side(flags)), over))
+    before, after, *rest = jax.vmap(lambda each: measure(each, routing, p)[0].value, -1)(norms)
+    finite, spoiled, clipped = routing.collect(counts, lambda rows: rows.sum(1))[0].T
+    before = jnp.where(finite > 0, rest[0], before) if zeroed else before
+    share = clipped / jnp.maximum(finite, 1)
+    return Outcome(before, after, None, spoiled == 0, share, finite > 0 if zeroed else None)

@@ -1,14 +1,16 @@
 """One call's gradients as the driver sees them: cut into the pieces that each get a norm."""
 
 import functools
+import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
+from jax.typing import ArrayLike
 
 from optaxclip._arrays.norms import Norm, measure
-from optaxclip._arrays.rescale import Factors, Verdict, rescale
-from optaxclip._arrays.routing import Routing
+from optaxclip._arrays.rescale import Verdict, rescale
+from optaxclip._arrays.units import Routing
 from optaxclip._base.dtypes import as_float
 from optaxclip._engine.clip_state import Outcome
 from optaxclip._engine.options import Options
@@ -40,9 +42,15 @@ class View:
     def routing(self) -> Routing:
         return self.plan.routing
 
-    def measure(self, source: Source) -> list[Norm]:
-        source = source.shrunk(self.plan, self.routing.reductions)
-        return source.norms(self.plan, lambda leaves: measure(leaves, self.routing, self.options.p))
+    def measure(self, source: Source, **limits: jax.Array) -> list[Norm]:
+        measured = functools.partial(
+            measure, routing=self.routing, p=self.options.p, floor=self.floor(**limits)
+        )
+        return source.shrunk(self.plan, self.routing.reductions).norms(self.plan, measured)
+
+    def floor(self, **limits: jax.Array) -> ArrayLike:
+        """A norm below which no piece is clipped, given each group's `limits`. See `measure`."""
+        return math.inf
 
     def param_norm(self, batch: int) -> jax.Array:
         """Not cached: a rule may read it inside a branch, and again outside."""
@@ -53,7 +61,7 @@ class View:
         """A value for each group, shaped to broadcast against the norms."""
         return [by_group]
 
-    def rescale(self, factors: list[Factors]) -> list[jax.Array]:
+    def rescale(self, factors: list[jax.Array]) -> list[jax.Array]:
         return rescale(self.grads, factors, self.routing, self.options.zero_nonfinite)
 
     def finish(self, clipped: list[jax.Array]) -> Any:

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jax import lax
 from jax.typing import ArrayLike
 
-from optaxclip._arrays.roots import safe_sqrt
+from optaxclip._arrays.roots import quotient, safe_sqrt
 from optaxclip._base.dtypes import as_float
 from optaxclip._engine.clip_state import keep_rows
 
@@ -36,7 +36,7 @@ def mean_and_std(window: Window, ddof: int) -> tuple[jax.Array, jax.Array]:
     # Relative to the largest value, so that the square of a spike cannot overflow.
     largest = lax.stop_gradient(jnp.abs(as_float(window.recent)).max(axis=1))
     magnitude = jnp.where(largest > 0, largest, 1)
-    values, count = as_float(window.recent) / magnitude[:, None], as_float(window.filled)
+    values, count = quotient(as_float(window.recent), magnitude[:, None]), as_float(window.filled)
     mean = values.sum(axis=1) / jnp.maximum(count, 1)
     deviations = jnp.where(_is_filled(window), values - mean[:, None], 0)
     variance = jnp.square(deviations).sum(axis=1) / jnp.maximum(count - ddof, 1)

@@ -7,7 +7,7 @@ from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
-from optaxclip._engine.clip_state import ClipState, group_names, stored_name
+from optaxclip._engine.clip_state import ClipState, add_counts, group_names, stored_name
 from optaxclip._methods.monitor import MonitorState
 from optaxclip._methods.update_ratio import UpdateRatioState
 from optaxclip._plan.plan import WHOLE
@@ -64,8 +64,8 @@ def read_clipper(state: ClipState, xp: Any) -> Reading:
     }
     if state.rule_state is not None:
         fields["ratio"] = before / xp.where(before == 0, 1, state.rule_state.floored_norm)
-    details = {"steps": state.finite_steps + state.nonfinite_steps}
-    details["rated_steps"] = state.finite_steps + state.partial_steps(xp)
+    details = {"steps": add_counts(state.finite_steps, state.nonfinite_steps, xp)}
+    details["rated_steps"] = add_counts(state.finite_steps, state.partial_steps(xp), xp)
     return Reading("clipper", stored_name(state.prefix), group_names(state), fields, details)
 
 
@@ -91,8 +91,8 @@ def read_guard(state: SkipState, xp: Any) -> Reading:
     fields = {
         "norm": xp.where(streaks[0] > 0, outer.last_norm, inner.last_norm),
         "skipped": (streaks > 0).any(0).astype(xp.int32),
-        "skipped_steps": totals.sum(0, xp.int32),
-        "consecutive": streaks.sum(0, xp.int32),
+        "skipped_steps": add_counts(totals[:-1].sum(0, xp.int32), totals[-1], xp),
+        "consecutive": add_counts(streaks[:-1].sum(0, xp.int32), streaks[-1], xp),
         "nonfinite": (~xp.isfinite(outer.last_norm)).astype(xp.int32),
         "stepped": stepped.astype(xp.int32),
         "steps": inner.steps_seen - totals[-1],

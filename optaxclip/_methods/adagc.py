@@ -10,6 +10,7 @@ import optax
 from jax.typing import ArrayLike
 
 from optaxclip._arrays.norms import vector_norm
+from optaxclip._arrays.roots import quotient
 from optaxclip._base import checks
 from optaxclip._base.dtypes import as_float
 from optaxclip._engine.averages import catch_up
@@ -82,7 +83,7 @@ def adagc(
         warming, seeded = as_float(m.step) < as_float(warmup), gamma > 0
         total = vector_norm(m.norm, options.p)
         over = total > max_norm
-        share = m.norm / jnp.where(over, total, 1) * jnp.where(over, max_norm, 0)
+        share = quotient(m.norm, jnp.where(over, total, 1)) * jnp.where(over, max_norm, 0)
         own = as_float(ratio) * jnp.where(seeded, gamma, m.norm)
         limit = jnp.where(warming, jnp.where(over, share, max_norm), own)
 

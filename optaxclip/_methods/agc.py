@@ -75,7 +75,7 @@ def adaptive_grad_clip(
     def rule(m: Measurement, clipping: jax.Array) -> jax.Array:
         return _limit(clipping, m.param_norm, eps)
 
-    scope = each_unit(axes) if per is UNIT else EACH_GROUP
+    scope = each_unit(axes, eps) if per is UNIT else EACH_GROUP
     return clipper(stateless(rule), options, scope, clipping=clipping)
 
 

@@ -141,7 +141,7 @@ def _clip(
 ) -> tuple[list[jax.Array], Norm]:
     (norm,) = measure(leaves, routing, options.p)
     verdict = judge(norm, limits, options.zero_nonfinite)
-    return rescale(leaves, [verdict.factors], routing, options.zero_nonfinite), norm
+    return rescale(leaves, [verdict.factor], routing, options.zero_nonfinite), norm
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1))

@@ -82,7 +82,7 @@ def stable_adamw(
             ]
         (norm,) = measure(ratios, plan.routing, 2.0)
         verdict = judge(norm, jnp.sqrt(as_float(plan.sizes())), False)
-        shortened = rescale(jax.tree.leaves(steps), [verdict.factors], plan.routing, False)
+        shortened = rescale(jax.tree.leaves(steps), [verdict.factor], plan.routing, False)
         return plan.put(updates, shortened), cast_like(new, state)
 
     return optax.GradientTransformationExtraArgs(init, update)

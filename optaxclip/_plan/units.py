@@ -5,7 +5,9 @@ from typing import Any, Literal
 
 import jax
 
-from optaxclip._arrays.routing import Reduction, UnitRouting
+from optaxclip._arrays import mesh
+from optaxclip._arrays.routing import Reduction
+from optaxclip._arrays.units import Table, UnitRouting
 from optaxclip._base import checks
 from optaxclip._base.containers import plain
 from optaxclip._base.paths import show
@@ -49,15 +51,10 @@ class UnitAxes:
         return tuple(reductions)
 
     def routing(self, plan: Plan, grads: list[jax.Array], weights: list[jax.Array]) -> UnitRouting:
-        """Leaves whose units have one shape form a batch, unless they may be sharded unalike."""
-        reductions = self.reductions(plan)
-        on_mesh = any(not jax.typeof(x).sharding.mesh.empty for x in (*grads, *weights))
-        batches: dict[Any, list[int]] = {}
-        for index, (grad, unit) in enumerate(zip(grads, reductions, strict=True)):
-            shape = tuple(1 if axis in unit.axes else n for axis, n in enumerate(grad.shape))
-            key = index if on_mesh else (shape, unit.across, plan.routing.reductions[index])
-            batches.setdefault(key, []).append(index)
-        return UnitRouting(reductions, bool(plan.mesh_axes), tuple(map(tuple, batches.values())))
+        reductions, groups = self.reductions(plan), plan.routing
+        if groups.is_split or any(map(mesh.is_on_mesh, (*grads, *weights))):
+            return UnitRouting(reductions, groups, None)
+        return UnitRouting(reductions, groups, Table.of(groups, grads, reductions))
 
     def _axes(self, leaf: Leaf, given: tuple[int, ...] | None) -> tuple[int, ...]:
         own, shape = leaf.own_axes, leaf.layer_shape

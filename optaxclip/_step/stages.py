@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import optax
 from jax import lax
 
-from optaxclip._arrays.norms import measure_coarsely
+from optaxclip._arrays.norms import measure
 from optaxclip._base import checks
 from optaxclip._engine import clip_state
 from optaxclip._engine.source import Source
@@ -88,7 +88,7 @@ class Step:
         window = guard.inner_state
         accumulate.check(window, plan, updates, params, weighted=bool(self.weight_by))
         (norm,) = Source(updates, scale).norms(
-            plan, lambda leaves: [measure_coarsely(lax.stop_gradient(leaves), plan.routing)]
+            plan, lambda leaves: measure(lax.stop_gradient(leaves), plan.routing, 2.0)
         )
         grads = plan.left_out.copy(updates, loss_scale.divided(updates, scale))
         void |= jnp.isinf(accumulate.total_weight(window) + weight)
