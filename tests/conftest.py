@@ -4,6 +4,7 @@ import orbax.checkpoint as ocp
 import pytest
 
 import compiling
+from optaxclip._arrays import xla
 
 jax.config.update("jax_num_cpu_devices", 8)
 
@@ -62,3 +63,20 @@ def through_orbax(tmp_path):
             return checkpointer.restore(tmp_path / "saved", target)
 
     return round_trip
+
+
+@pytest.fixture(params=["cpu", pytest.param("tpu", marks=pytest.mark.slow), "gpu"])
+def form(request, monkeypatch):
+    """Runs the norms here in the form that each platform gets."""
+    choose = jax.lax.platform_dependent
+
+    def as_a_gpu(*args, cuda=None, **others):
+        return cuda(*args) if cuda else choose(*args, **others)
+
+    if request.param == "gpu":
+        monkeypatch.setattr(jax.lax, "platform_dependent", as_a_gpu)
+    if request.param != "cpu":
+        monkeypatch.setattr(xla, "branch_on_cpu", lambda _, without_branch: without_branch())
+        jax.clear_caches()
+        request.addfinalizer(jax.clear_caches)
+    return request.param

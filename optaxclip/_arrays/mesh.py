@@ -59,13 +59,15 @@ def own_piece(whole: jax.Array, split: Split) -> jax.Array:
 
 
 def is_on_mesh(x: jax.Array) -> bool:
-    return not jax.typeof(x).sharding.mesh.empty
-
-
-def rank(x: jax.Array) -> int:
-    """The number of mesh axes over which the compiler may have sharded `x`."""
+    """Whether `x` may be spread over devices, or has a type that says how it is."""
     mesh = jax.typeof(x).sharding.mesh
-    return sum(size > 1 and axis not in mesh.manual_axes for axis, size in mesh.shape.items())
+    return bool(automatic_sizes(x) or mesh.explicit_axes or mesh.manual_axes)
+
+
+def automatic_sizes(x: jax.Array) -> list[int]:
+    """Of the mesh axes over which the compiler may have sharded `x`."""
+    mesh = jax.typeof(x).sharding.mesh
+    return [size for axis, size in mesh.shape.items() if size > 1 and axis not in mesh.manual_axes]
 
 
 def replicated(x: jax.Array) -> jax.Array:

@@ -9,7 +9,6 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
 from jax.typing import ArrayLike
 
 from optaxclip._arrays import mesh, second_pass, sums, xla
@@ -72,7 +71,9 @@ def vector_norm(x: jax.Array, p: float) -> jax.Array:
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(2, 3))
-def _safe_norms(leaves: list[jax.Array], floor: jax.Array, routing: Routing, p: float) -> list[Norm]:
+def _safe_norms(
+    leaves: list[jax.Array], floor: jax.Array, routing: Routing, p: float
+) -> list[Norm]:
     dtype = widest_real(leaves)
     pairs = list(zip(leaves, routing.reductions, strict=True))
     if p == math.inf:
@@ -175,4 +176,4 @@ def _safe_norms_jvp(
 
 
 _compiled = jax.jit(_safe_norms, static_argnums=(2, 3))
-JIT_NAME = _safe_norms.__name__
+JIT_NAME = "_safe_norms"  # By which a traced program shows it.

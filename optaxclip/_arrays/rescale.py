@@ -6,9 +6,11 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+from jax import lax
 
 from optaxclip._arrays import mesh, xla
 from optaxclip._arrays.norms import Norm
+from optaxclip._arrays.routing import GroupRouting
 from optaxclip._arrays.units import Routing
 from optaxclip._base.dtypes import widen
 
@@ -53,13 +55,21 @@ def judge(norm: Norm, limit: jax.Array, zero_nonfinite: bool) -> Verdict:
 
 @functools.partial(jax.jit, static_argnums=(2, 3))
 def rescale(
-    leaves: Sequence[jax.Array], factors: Sequence[jax.Array], routing: Routing, zero_nonfinite: bool
+    leaves: Sequence[jax.Array],
+    factors: Sequence[jax.Array],
+    routing: Routing,
+    zero_nonfinite: bool,
 ) -> list[jax.Array]:
-    pairs = zip(leaves, routing.spread_results(list(map(_steps, factors))), strict=True)
-    return [_multiply(leaf, steps, zero_nonfinite) for leaf, steps in pairs]
+    if isinstance(routing, GroupRouting):  # Or XLA would repeat `_steps` in each leaf's kernels.
+        by_leaf = routing.spread_results(list(map(_steps, factors)))
+    else:
+        by_leaf = list(map(_steps, routing.spread_results(factors)))
+    return [_multiply(*pair, zero_nonfinite) for pair in zip(leaves, by_leaf, strict=True)]
 
 
+@jax.jit
 def _steps(factor: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
+    """Whether to leave the leaf alone, and what else to multiply it by in turn."""
     return factor == 1, jnp.where(factor < 0, factor, 1), factor
 
 
@@ -69,5 +79,6 @@ def _multiply(leaf: jax.Array, steps: tuple[jax.Array, ...], zero_nonfinite: boo
     x = widen(leaf)
     keep, first, second = (mesh.sharded_like(step, x) for step in steps)
     # Multiplying by 1 would flush subnormal numbers to zero.
-    x = jnp.where(keep, x, x * first.astype(x.dtype) * second.astype(x.dtype))
+    choose = jnp.where if keep.ndim else lax.select  # The first adds a call for XLA to inline.
+    x = choose(keep, x, lax.mul(lax.mul(x, first.astype(x.dtype)), second.astype(x.dtype)))
     return xla.narrow(jnp.where(second == 0, 0, x) if zero_nonfinite else x, leaf.dtype)

@@ -75,8 +75,8 @@ class GroupRouting:
     @functools.cached_property
     def bundled(self) -> "GroupRouting":
         """The routing that has the first leaf of each bundle in place of them all."""
-        firsts = [bundle[0] for bundle in self.bundles]
-        reductions, slots = (tuple(x[i] for i in firsts) for x in (self.reductions, self.slots))
+        reductions = tuple(self.reductions[first] for first, *_ in self.bundles)
+        slots = tuple(self.slots[first] for first, *_ in self.bundles)
         return GroupRouting(reductions, self.is_split, slots, self.count)
 
     def collect(self, parts: Sequence[Any], reduce: Callable[[Any], Any]) -> list[Any]:
@@ -132,11 +132,13 @@ class GroupRouting:
 
 
 def take(x: jax.Array, index: Any, fill: float = 0) -> jax.Array:
-    """`x[index]`, and `fill` where the index is `LEFT_OUT`."""
-    if isinstance(index, np.ndarray) and np.array_equal(index.ravel(), np.arange(len(x))):
-        return x.reshape(index.shape + x.shape[1:])
+    """`x[index]`, and `fill` where the index is `len(x)` or, in a NumPy array, `LEFT_OUT`."""
+    if isinstance(index, np.ndarray):
+        if np.array_equal(index.ravel(), np.arange(len(x))):
+            return x.reshape(index.shape + x.shape[1:])
+        index = (index % (len(x) + 1)).astype(np.int32)
     padded = lax.pad(x, x.dtype.type(fill), [(0, 1, 0)] + [(0, 0, 0)] * (x.ndim - 1))
-    return padded.at[index % len(padded)].get(mode="promise_in_bounds", wrap_negative_indices=False)
+    return padded.at[index].get(mode="promise_in_bounds", wrap_negative_indices=False)
 
 
 @functools.partial(jax.jit, static_argnums=1)

@@ -1,13 +1,13 @@
 """Safe sums on a CPU, where the plain sum of a large leaf is much the quickest.
 
-So that one is taken first, and a layer is read again only if its sum may have left the float range.
-A layer of zeros looks just like one of underflows. It is read again, but no other layer is.
+So that one is taken first, and a group is read again only if its sum may have left the float range.
+A group of zeros looks just like one of underflows. It is read again, but no other group is.
 """
 
 import functools
 import math
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -19,37 +19,55 @@ from optaxclip._arrays.routing import GroupRouting, Reduction, Slot, take
 from optaxclip._arrays.units import Routing, Table, flatten
 
 # In elements. Below these, a second pass costs more to compile or to start than it saves.
-LARGE_LEAF, LARGE_LAYER = 2**15, 2**12
+_LARGE_LEAF, _LARGE_LAYER = 2**15, 2**12
+_MOST_BRANCHES = 64  # The time to compile a switch grows faster than their square.
+
+
+class _Leaf(NamedTuple):
+    over: Reduction
+    slot: Slot
+    array: jax.Array
 
 
 def safe_sums(
-    leaves: Sequence[jax.Array], routing: Routing, safe: sums.Safe, floor: jax.Array
+    arrays: Sequence[jax.Array], routing: Routing, safe: sums.Safe, floor: jax.Array
 ) -> jax.Array:
     """For each group or unit. The sum of a unit whose norm is below `floor` may be inexact."""
     groups = routing if isinstance(routing, GroupRouting) else routing.groups
-    table = Table.of(groups, leaves, routing.reductions)
-    layouts = [(over, x.layout) for over, x in zip(routing.reductions, groups.slots, strict=True)]
-    large: list[int] = []
-    alike: dict[Any, list[int]] = {}  # Tiny leaves are summed together, which compiles faster.
-    for leaf, (x, slot) in enumerate(zip(leaves, groups.slots, strict=True)):
-        costly = x.size >= LARGE_LEAF or isinstance(safe, sums.AtThreeScales)
-        if costly and x.size >= LARGE_LAYER * max(len(slot.groups), 1):
-            large.append(leaf)
-        else:
-            key = (x.shape, x.dtype, layouts[leaf]) if x.size < LARGE_LAYER else leaf
-            alike.setdefault(key, []).append(leaf)
-
-    pieces = [_sum_small(safe, *layouts[b[0]], [leaves[i] for i in b]) for b in alike.values()]
+    leaves = list(map(_Leaf, routing.reductions, (slot.layout for slot in groups.slots), arrays))
+    large, small = _by_size(leaves, groups, safe)
+    pieces = [_sum_small(safe, *leaves[b[0]][:2], [arrays[i] for i in b]) for b in small]
     if large:
-        plain = [_sum_plainly(safe, *layouts[leaf], leaves[leaf]) for leaf in large]
-        pieces.append(safe.of_plain(jnp.concatenate(plain)))
-    table = table.in_order([leaf for batch in (*alike.values(), large) for leaf in batch])
-    flat = jnp.concatenate(pieces)
+        plain = [_sum_plainly(safe, *leaves[i]) for bundle in large for i in bundle]
+        pieces.append(safe.of_plain(lax.concatenate(plain, 0)))
+    order = [i for batch in (*small, *large) for i in batch]
+    flat, table = lax.concatenate(pieces, 0), Table.of(groups, arrays, routing.reductions, order)
     if large:
-        unsure = _unsure(table.pack(flat[:, flat.shape[1] // 2]), table, safe, floor)
-        flat = _redo(flat, unsure, table, safe, {i: (*layouts[i], leaves[i]) for i in large})
+        unscaled = table.pack(flat[:, flat.shape[1] // 2])
+        unsure = _unsure(unscaled, table, safe, floor)
+        for at in range(0, len(large), _MOST_BRANCHES):
+            flat = _redo(flat, unsure, table, safe, leaves, large[at : at + _MOST_BRANCHES])
     packed = table.pack(xla.concatenate_to_sum([flat]))
     return groups.combine(packed[:, 0], lambda x: x.sum(1)) if routing is groups else packed
+
+
+def _by_size(
+    leaves: list[_Leaf], groups: GroupRouting, safe: sums.Safe
+) -> tuple[list[list[int]], list[list[int]]]:
+    """The large leaves by bundle, and the others in batches. Tiny ones of one shape share a batch,
+    which compiles faster."""
+    least = _LARGE_LEAF if isinstance(safe, sums.InFloat64) else _LARGE_LAYER
+    large: dict[int, list[int]] = {}
+    small: dict[Any, list[int]] = {}
+    for number, bundle in enumerate(groups.bundles):
+        for i in bundle:
+            over, slot, x = leaves[i]
+            if x.size >= max(least, _LARGE_LAYER * math.prod(slot.lengths)):
+                large.setdefault(number, []).append(i)
+            else:
+                key = (x.shape, x.dtype, over, slot) if x.size < _LARGE_LAYER else i
+                small.setdefault(key, []).append(i)
+    return list(large.values()), list(small.values())
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1, 2))
@@ -77,35 +95,62 @@ def _unsure(first: jax.Array, table: Table, safe: sums.Safe, floor: jax.Array) -
 
 
 def _redo(
-    flat: jax.Array, unsure: jax.Array, table: Table, safe: sums.Safe, large: dict[int, Any]
+    flat: jax.Array,
+    unsure: jax.Array,
+    table: Table,
+    safe: sums.Safe,
+    leaves: list[_Leaf],
+    bundles: list[list[int]],
 ) -> jax.Array:
-    """`flat`, with safe sums for each layer of a `large` leaf that has an `unsure` row."""
-    most, rows = max(table.units[leaf] for leaf in large), table.rows
-    branches = [functools.partial(_sum_layer, safe, most, *args) for args in large.values()]
-    branch = np.searchsorted(list(large), rows.leaf)
-    jobs = jnp.asarray(np.stack([branch, rows.layer, rows.start, rows.end], axis=1), jnp.int32)
+    """`flat`, with safe sums for each bundle, or layer of a stack, that has an `unsure` row."""
+    jobs = _jobs(table, bundles)
+    ends, most = jobs[:, 3], int((jobs[:, 3] - jobs[:, 2]).max())
+    own = lax.pad(unsure, False, [(1, 0, 0)])  # Under vmap, the other runs keep their sums.
+    due = xla.in_any_run(own)
 
-    def one_layer(carry: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
-        left, flat = carry
-        which, layer, start, end = jobs[lax.argmax(left, 0, np.int32)]
+    def sum_bundle(bundle: list[int], layer: jax.Array) -> jax.Array:
+        return _pad(lax.concatenate([_sum_layer(safe, *leaves[i], layer) for i in bundle], 0), most)
+
+    def next_job(done: Any) -> jax.Array:
+        """Of the jobs that are due and end after the position `done`, the first; or else 0."""
+        left = lax.select(due & (ends > done), ends, np.full_like(ends, 2**31 - 1))
+        return lax.argmin(left, 0, np.int32)
+
+    def one_job(carry: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
+        job, flat = carry
+        branch, layer, start, end = lax.dynamic_index_in_dim(jobs, job, keepdims=False)
         old = lax.dynamic_slice_in_dim(flat, start, most)
+        # The idle branch never runs. Without it, XLA may move work out of the loop.
+        branches: list[Any] = [lambda _: old, *(functools.partial(sum_bundle, b) for b in bundles)]
         inside = lax.broadcasted_iota(np.int32, old.shape, 0) < end - start
-        new = jnp.where(inside, lax.switch(which, branches, layer), old)
-        return left & (rows.start != start), lax.dynamic_update_slice_in_dim(flat, new, start, 0)
+        inside &= (own & (ends == end)).any()
+        new = lax.select(inside, lax.switch(branch, branches, layer), old)
+        return next_job(end), lax.dynamic_update_slice_in_dim(flat, new, start, 0)
 
-    left = xla.in_any_run(unsure & np.isin(rows.leaf, list(large)))
-    with_room = left, _pad(flat, len(flat) + most - 1)
-    return lax.while_loop(lambda carry: carry[0].any(), one_layer, with_room)[1][: len(flat)]
+    with_room = next_job(np.int32(0)), _pad(flat, len(flat) + most - 1)
+    return lax.while_loop(lambda carry: carry[0] > 0, one_job, with_room)[1][: len(flat)]
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1, 2, 3))
+def _jobs(table: Table, bundles: list[list[int]]) -> np.ndarray:
+    """A job of zeros, and then each row's: its branch, layer, and span in the flat vector."""
+    rows = table.rows
+    jobs = np.zeros((1 + len(rows.leaf), 4), np.int32)
+    for branch, bundle in enumerate(bundles, 1):
+        own = np.isin(rows.leaf, bundle)
+        start = rows.start[own] if len(bundle) == 1 else rows.start[own].min()
+        end = start + sum(table.units[i] for i in bundle)
+        jobs[1:][own] = np.stack(np.broadcast_arrays(branch, rows.layer[own], start, end), axis=1)
+    return jobs
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1, 2))
 def _sum_layer(
-    safe: sums.Safe, length: int, over: Reduction, slot: Slot, x: jax.Array, layer: jax.Array
+    safe: sums.Safe, over: Reduction, slot: Slot, x: jax.Array, layer: jax.Array
 ) -> jax.Array:
     for axis, count in zip(slot.layer_axes[::-1], slot.lengths[::-1], strict=True):
         layer, index = lax.div(layer, np.int32(count)), lax.rem(layer, np.int32(count))
         x = lax.dynamic_slice_in_dim(x, index, 1, axis)
-    return _pad(flatten(safe.of_leaf(x, over), slot), length)
+    return flatten(safe.of_leaf(x, over), slot)
 
 
 def _pad(flat: jax.Array, length: int) -> jax.Array:

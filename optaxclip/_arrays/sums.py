@@ -1,6 +1,7 @@
 """Sums of powers of one leaf: the plain one, and two kinds that cannot leave the float range.
 
-The functions that touch a whole leaf are jitted, so that each shape is traced only once.
+The functions that touch a whole leaf are jitted, so that each shape is traced only once. They
+call `lax`, since each `jnp` function would be traced again for each shape.
 """
 
 import functools
@@ -17,11 +18,11 @@ from optaxclip._arrays.routing import Reduction
 
 
 def real(x: jax.Array, dtype: Any) -> jax.Array:
-    return (jnp.abs(x) if jnp.iscomplexobj(x) else x).astype(dtype)
+    return lax.convert_element_type(lax.abs(x) if jnp.iscomplexobj(x) else x, dtype)
 
 
 def power(x: jax.Array, p: float) -> jax.Array:
-    return x * x if p == 2 else jnp.abs(x) if p == 1 else jnp.abs(x) ** p
+    return lax.mul(x, x) if p == 2 else lax.abs(x) if p == 1 else lax.abs(x) ** p
 
 
 def root(total: jax.Array, p: float) -> jax.Array:
@@ -29,7 +30,7 @@ def root(total: jax.Array, p: float) -> jax.Array:
 
 
 def total(x: jax.Array, over: Reduction) -> jax.Array:
-    return mesh.psum(jnp.sum(x, over.axes, keepdims=True), over.across)
+    return mesh.psum(lax.expand_dims(lax.reduce_sum(x, over.axes), over.axes), over.across)
 
 
 def least_sure(dtype: np.dtype) -> float:
@@ -41,7 +42,7 @@ def _shift(dtype: np.dtype) -> float:
     return 2.0 ** (3 * jnp.finfo(dtype).maxexp // 4)
 
 
-@functools.partial(jax.jit, static_argnums=(1, 2, 3))
+@functools.partial(jax.jit, static_argnums=(1, 2, 3), inline=True)
 def plain(x: jax.Array, over: Reduction, p: float, dtype: np.dtype) -> jax.Array:
     return total(power(real(xla.apart(x), dtype), p), over)
 
@@ -55,18 +56,20 @@ class InFloat64(NamedTuple):
     p: float
     dtype: np.dtype
 
-    @functools.partial(jax.jit, static_argnums=(0, 2))
+    @functools.partial(jax.jit, static_argnums=(0, 2), inline=True)
     def of_leaf(self, x: jax.Array, over: Reduction) -> jax.Array:
-        return self.of_plain(total(power(real(x, self.dtype).astype("float64"), self.p), over))
+        return self.of_plain(total(power(real(real(x, self.dtype), "float64"), self.p), over))
 
     def of_plain(self, sums: jax.Array) -> jax.Array:
-        return sums.astype("float64")[..., None]
+        return lax.expand_dims(real(sums, "float64"), [-1])
 
     def norm(self, sums: jax.Array) -> tuple[jax.Array, jax.Array]:
         """Its mantissa and magnitude."""
         norm, shift = root(sums[..., 0], self.p), _shift(self.dtype)
-        magnitude = lax.select(norm > shift, lax.full_like(norm, shift), lax.full_like(norm, 1))
-        return (norm / magnitude).astype(self.dtype), magnitude.astype(self.dtype)
+        huge = norm > shift
+        magnitude = lax.select(huge, lax.full_like(norm, shift), lax.full_like(norm, 1))
+        mantissa = lax.select(huge, norm * (1 / shift), norm)
+        return real(mantissa, self.dtype), real(magnitude, self.dtype)
 
 
 class AtThreeScales(NamedTuple):
@@ -81,7 +84,7 @@ class AtThreeScales(NamedTuple):
     @functools.partial(jax.jit, static_argnums=(0, 2))
     def of_leaf(self, x: jax.Array, over: Reduction) -> jax.Array:
         def term(x: jax.Array, scale: jax.Array) -> jax.Array:
-            return power(real(x, self.dtype) * scale, self.p)
+            return power(lax.mul(real(x, self.dtype), scale), self.p)
 
         return mesh.psum(xla.sums_at_scales(x, self._scales(1), term, over.axes), over.across)
 

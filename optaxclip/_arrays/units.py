@@ -16,7 +16,7 @@ import numpy as np
 from jax import lax
 
 from optaxclip._arrays import xla
-from optaxclip._arrays.routing import LEFT_OUT, GroupRouting, Reduction, Slot, take
+from optaxclip._arrays.routing import GroupRouting, Reduction, Slot, take
 
 _WIDTH = 64
 
@@ -44,16 +44,17 @@ class Table:
 
     @classmethod
     def of(
-        cls, groups: GroupRouting, leaves: Sequence[jax.Array], reductions: Sequence[Reduction]
+        cls,
+        groups: GroupRouting,
+        leaves: Sequence[jax.Array],
+        reductions: Sequence[Reduction],
+        order: Sequence[int] = (),
     ) -> "Table":
         shapes = (
             tuple(1 if axis in over.axes else n for axis, n in enumerate(x.shape))
             for x, over in zip(leaves, reductions, strict=True)
         )
-        return cls(groups, tuple(shapes), tuple(range(len(leaves))))
-
-    def in_order(self, order: Sequence[int]) -> "Table":
-        return dataclasses.replace(self, order=tuple(order))
+        return cls(groups, tuple(shapes), tuple(order or range(len(leaves))))
 
     @functools.cached_property
     def units(self) -> list[int]:
@@ -94,29 +95,24 @@ class Table:
         if set(self.units) == {1}:
             return take(flat, self.rows.first[:, None])
         index, is_unit = self.places()
-        return take(flat, jnp.where(is_unit, index, LEFT_OUT))
+        return take(flat, jnp.where(is_unit, index, len(flat)))
 
-    def unpack(self, tables: Any) -> list[Any]:
+    def unpack(self, table: jax.Array) -> list[jax.Array]:
         starts = np.searchsorted(self.rows.leaf, range(len(self.shapes))).astype(np.uint32)
         alike: dict[Any, list[int]] = {}
         for leaf, (shape, slot) in enumerate(zip(self.shapes, self.groups.slots, strict=True)):
             alike.setdefault((shape, slot.layer_axes), []).append(leaf)
-        parts: dict[int, Any] = {}
+        parts: dict[int, jax.Array] = {}
         for key, leaves in alike.items():
-            cut = xla.pick_each(functools.partial(_cut_each, *key, tables), list(starts[leaves]))
+            cut = xla.pick_each(functools.partial(_cut, *key, table), list(starts[leaves]))
             parts.update(zip(leaves, cut, strict=True))
         return [parts[leaf] for leaf in sorted(parts)]
 
 
-@functools.partial(jax.jit, static_argnums=1)
 def flatten(part: jax.Array, slot: Slot) -> jax.Array:
     """By layer and then by unit. Axes beyond the leaf's own stay last."""
-    first = jnp.moveaxis(part, slot.layer_axes, range(len(slot.layer_axes)))
+    first = lax.transpose(part, [*slot.layer_axes, *slot.own_axes, *range(slot.rank, part.ndim)])
     return first.reshape(math.prod(part.shape[: slot.rank]), *part.shape[slot.rank :])
-
-
-def _cut_each(shape, axes, tables, start):
-    return jax.tree.map(lambda t: _cut(shape, axes, t, start), tables)
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1))
@@ -127,12 +123,13 @@ def _cut(
     layers, units, width = math.prod(lead), math.prod(own), table.shape[1]
     each = -(-units // width)
     rows = lax.dynamic_slice_in_dim(table, start, layers * each).reshape(layers, each * width)
-    return jnp.moveaxis(rows[:, :units].reshape(lead + own), range(len(lead)), layer_axes)
+    part = lax.slice_in_dim(rows, 0, units, axis=1).reshape(lead + own)
+    return jnp.moveaxis(part, range(len(lead)), layer_axes) if lead else part
 
 
 @dataclasses.dataclass(frozen=True)
 class UnitRouting:
-    """No unit spans two parts, so the results are the parts: packed in one table, or as they are."""
+    """No unit spans two parts, so the results are the parts: in one table, or as they are."""
 
     reductions: tuple[Reduction, ...]
     groups: GroupRouting

@@ -4,7 +4,7 @@ tests/arrays/test_xla.py swaps each for that expression, and shows what the comp
 """
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any, TypeVar
 
 import jax
@@ -57,39 +57,50 @@ def sums_at_scales(
     As it stands, that costs a GPU up to three times the kernels of one sum. And for an `x` of one
     element, JAX 0.10 regroups `(x * s) * (x * s)` as `x * x * (s * s)`, where `s * s` may overflow.
     """
+    devices = mesh.automatic_sizes(x)
 
     def terms() -> list[jax.Array]:
         own, hidden = lax.optimization_barrier((x, list(scales)))
         return [term(own, scale) for scale in hidden]
 
-    def separately(axes: tuple[int, ...] = axes) -> jax.Array:
-        return side_by_side([each.sum(axes, keepdims=True) for each in terms()])
-
-    def as_columns() -> jax.Array:
-        """Three sums down the columns do not fit one kernel, but three times the columns do."""
-        own, hidden = lax.optimization_barrier((x, scales))
-        wide = term(own[..., None], lax.broadcast_to_rank(hidden, x.ndim + 1))
-        return wide.sum(axes, keepdims=True)
-
-    def as_one_reduction() -> jax.Array:
-        zeros = list(np.zeros_like(scales))
-        totals = lax.reduce(terms(), zeros, lambda a, b: list(map(lax.add, a, b)), axes)
+    def stack(totals: Iterable[jax.Array], axes: tuple[int, ...] = axes) -> jax.Array:
         return side_by_side([lax.expand_dims(total, axes) for total in totals])
 
-    def rows_first() -> jax.Array:
-        """On a mesh, XLA would gather the pieces of that reduction. The sums of short rows share
-        a kernel anyway. Over two mesh axes, they could take a further round between devices."""
+    def separately(axes: tuple[int, ...] = axes) -> jax.Array:
+        return stack((lax.reduce_sum(each, axes) for each in terms()), axes)
+
+    def along_rows() -> jax.Array:
+        """One reduction has three results, but on a mesh XLA would gather its pieces. There, sums
+        of short rows share a kernel, and a second adds them up. Over two mesh axes, that could
+        take a further round between devices."""
+        if not mesh.is_on_mesh(x):
+            zeros = list(np.zeros_like(scales))
+            return stack(lax.reduce(terms(), zeros, lambda a, b: list(map(lax.add, a, b)), axes))
         first = axes
-        if math.prod(x.shape[axis] for axis in axes) > 8192 and mesh.rank(x) <= 1:
+        if math.prod(x.shape[axis] for axis in axes) > 8192 and len(devices) <= 1:
             while math.prod(x.shape[axis] for axis in first[1:]) >= 128:
                 first = first[1:]
         return separately(first).sum(axes, keepdims=True)
 
-    along_rows = rows_first if mesh.is_on_mesh(x) else as_one_reduction
-    on_gpu = along_rows if x.ndim - 1 in axes else as_columns
+    def down_columns() -> jax.Array:
+        """Three such sums do not fit one kernel, but three times the columns do. They are cut into
+        blocks of rows, or XLA would store their terms. The barrier keeps their layout."""
+        axis = axes[-1]
+        each, rest = divmod(x.shape[axis], math.prod(devices))
+        if rest or not x.size or (block := math.gcd(each, 512)) < 64:
+            return separately()
+        own, hidden = lax.optimization_barrier((x, scales))
+        cut = own.reshape(*x.shape[:axis], -1, block, *x.shape[axis + 1 :])
+        wide = term(lax.expand_dims(cut, [-1]), lax.broadcast_to_rank(hidden, cut.ndim + 1))
+        blocks = lax.optimization_barrier(lax.reduce_sum(lax.collapse(wide, x.ndim), [axis + 1]))
+        totals = lax.reduce_sum(blocks, axes)
+        return lax.expand_dims(totals.reshape(*totals.shape[:-1], -1, len(scales)), axes)
+
+    on_gpu = separately if not axes else along_rows if x.ndim - 1 in axes else down_columns
     return lax.platform_dependent(cuda=on_gpu, default=separately)
 
 
+@jax.jit
 def side_by_side(arrays: list[jax.Array]) -> jax.Array:
     """`jnp.stack(arrays, -1)`, which on a GPU would be a kernel of its own."""
     shape = (1,) * arrays[0].ndim + (len(arrays),)

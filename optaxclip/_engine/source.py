@@ -39,7 +39,8 @@ class Source(NamedTuple):
     def norms(self, plan: Plan, measure: Callable[[list[jax.Array]], list[Norm]]) -> list[Norm]:
         """What `measure` gives for the gradients that `plan` selects."""
         run = functools.partial(measure, plan.take(self.tree))
-        norms = xla.only_when(self.needed, run) if checks.is_traced(self.needed) else run()
+        needed: Any = self.needed
+        norms = xla.only_when(needed, run) if checks.is_traced(needed) else run()
         return norms if self.scale is None else [_divide(norm, self.scale) for norm in norms]
 
 

@@ -6,9 +6,10 @@ import jax
 import jax.numpy as jnp
 import pytest
 from jax import P
+from jax.sharding import AxisType
 
 import optaxclip as oc
-from helpers import INF, close, f32, once
+from helpers import INF, clip64, close, f32, f64, once, random_like, slow
 from meshes import collectives, make_mesh, on_shards, place
 
 
@@ -41,3 +42,19 @@ def test_bad_specs():
         oc.tree_norm({"a": 1.0, "b": 1.0}, specs={"a": P()})
     with pytest.raises(TypeError, match="`specs` must be a PartitionSpec"):
         oc.clip_by_global_norm(1.0, specs="x")
+
+
+@pytest.mark.parametrize("axis_type", [AxisType.Auto, AxisType.Explicit], ids=str)
+@pytest.mark.parametrize(
+    ("kind", "spec"), [("1d", P("x")), slow("1d", P(None, "x")), slow("2d", P("y", "x"))]
+)
+def test_large_leaves_are_not_gathered_in_any_platforms_form(kind, spec, axis_type, form):
+    x = random_like((1024, 256), scale=1e25)
+    sharded = place(x, make_mesh(kind, axis_type), spec)
+    for tx, expected in (
+        (oc.clip_by_global_norm(1.0), clip64(x, 1.0)),
+        (oc.adaptive_grad_clip(0.25), f64(x) / 4),
+    ):
+        clip = jax.jit(lambda x, tx=tx: once(tx, x, x)[0])
+        close(clip(sharded), expected)
+        assert collectives(clip, sharded)[0] == []

@@ -7,7 +7,7 @@ import optax
 import pytest
 
 import optaxclip as oc
-from helpers import INF, NAN, clip64, close, f32, norm64, once, random_like, same_bits
+from helpers import INF, NAN, clip64, close, f32, norm64, once, random_like, run, same_bits
 
 pytestmark = pytest.mark.full_compiler
 
@@ -66,7 +66,7 @@ def test_a_long_leaf_and_a_deep_stack_lose_no_precision():
 @pytest.mark.parametrize("p", [0.5, 1, 1.5, 2, 3, 100, 1e6, INF])
 @pytest.mark.parametrize("branch_free", [False, True])
 def test_every_order_at_every_magnitude(p, branch_free):
-    """A split `specs` selects the form without branches, which accelerators use."""
+    """A split `specs` rules the second pass out."""
 
     def norm(tree):
         if not branch_free:
@@ -148,3 +148,36 @@ def test_debug_nans_stays_quiet_op_by_op():
         for limit in (0.0, 1.0, None):
             updates, _ = once(oc.clip_by_leaf_norm(limit), tree)
             close(updates, {k: clip64(x, INF if limit is None else limit) for k, x in tree.items()})
+
+
+@pytest.mark.parametrize("p", [2, 3, 20, INF])
+def test_dividing_by_nearly_the_largest_float(p, form):
+    close(jax.jit(lambda x: oc.clip_grad_norm(x, 1.0, p))(f32(1e38, 1)), ([1, 0], 1e38), atol=2e-38)
+    close(jax.jit(jax.grad(lambda x: oc.tree_norm(x, p)))(f32(-2e38, 0)), [-1, 0])
+
+
+def test_rules_and_weights_divide_by_it_too():
+    norms = f32(*[1] * 70, 1e38, 1, 1)
+    close(run(oc.clip_by_rolling_std(), norms)[0][-2:], [1, 1])
+    warming = jax.jit(lambda x: once(oc.adagc(), x)[0])
+    close(warming({"a": f32(1.2e38), "b": f32(1.6e38)}), {"a": [0.6], "b": [0.8]})
+    tx = oc.clip_per_example(9.0, weight_by="mask")
+    close(jax.jit(lambda w: once(tx, f32(2, 4), 0.0, mask=w)[0])(f32(1e38, 1e38)), 3)
+
+
+def test_a_norm_that_no_float_holds_is_counted(form):
+    updates, state = once(oc.clip_by_global_norm(1.0, ord=0.1), jnp.ones(10_000))
+    assert np.isnan(updates).all() and oc.metrics(state)["clip/nonfinite_steps"] == 1
+
+
+@pytest.mark.usefixtures("x64")
+@pytest.mark.parametrize("p", [3, INF])
+def test_float64_is_not_cast_to_bits_off_the_cpu(p, monkeypatch):
+    def casts(platform):
+        traced = jax.jit(lambda x: oc.tree_norm(x, p)).trace(jnp.ones(3))
+        return "bitcast_convert" in traced.lower(lowering_platforms=(platform,)).as_text()
+
+    assert [casts(platform) for platform in ("cpu", "cuda", "tpu")] == [True, False, False]
+    monkeypatch.setattr(jax.lax, "platform_dependent", lambda *x, default, **_: default(*x))
+    x = jnp.zeros(9001).at[7].set(-1e300)
+    close([oc.tree_norm(x, p), oc.tree_norm(x.at[5000].set(NAN), p)], [1e300, NAN])

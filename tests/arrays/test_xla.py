@@ -11,10 +11,14 @@ import optax
 import pytest
 from jax import P, lax
 
+import h100
 import optaxclip as oc
+import trees
 from helpers import FUSES_SUMS, NAN, close, f32, lowered, lowered_step, norm64, run
 from meshes import collectives, make_mesh, on_shards, place
 from optaxclip._arrays import xla
+from optaxclip._arrays.routing import Reduction
+from optaxclip._arrays.sums import AtThreeScales
 
 pytestmark = [
     pytest.mark.full_compiler,
@@ -23,18 +27,10 @@ pytestmark = [
 ]
 
 
-def no_copy_is_stored(dtype):
-    shapes = dict.fromkeys("abcd", (512, 512))
-    compiled = lowered(oc.clip_by_global_norm(1.0), shapes, dtype).compile()
-    assert compiled.memory_analysis().temp_size_in_bytes < 1e5  # A leaf takes 5e5 or more.
-
-
-def no_float32_copy_is_stored():
-    no_copy_is_stored(jnp.float32)
-
-
 def no_bfloat16_copy_is_stored():
-    no_copy_is_stored(jnp.bfloat16)
+    shapes = dict.fromkeys("abcd", (512, 512))
+    compiled = lowered(oc.clip_by_global_norm(1.0), shapes, jnp.bfloat16).compile()
+    assert compiled.memory_analysis().temp_size_in_bytes < 1e5  # A leaf takes 5e5 or more.
 
 
 def a_guard_stores_no_squares():
@@ -57,19 +53,39 @@ def the_cap_stores_one_copy():
 
 
 def an_open_window_is_not_measured():
-    tx, grads = oc.with_clipping(optax.identity(), 1.0, accumulate=2), np.ones(4, np.float32)
-    text = jax.jit(tx.update).lower(grads, tx.init(grads)).compile().as_text()
-    assert text.count(" conditional(") == 2  # This one, and the second pass inside it.
+    def branches(accumulate):
+        tx = oc.with_clipping(optax.identity(), 1.0, accumulate=accumulate)
+        compiled = jax.jit(tx.update).lower(f32(3, 4), tx.init(f32(3, 4))).compile()
+        return compiled.as_text().count(" conditional(")
+
+    assert branches(2) == branches(1) + 1
 
 
 def many_leaves_lose_no_precision():
-    tree = [f32(0.1)] * 300
-    close(oc.tree_norm(tree), norm64(tree), rtol=1.5e-7)
+    tree = [f32(0.01)] * 300  # With p below 1, they are added in float32.
+    close(oc.tree_norm(tree, 0.5), norm64(tree, 0.5), rtol=1e-6)
+
+
+def assert_few_kernels(shapes, most):
+    ours, peer = (h100.program(tx, shapes, 1).kernels for tx in h100.STEPS["global clip"])
+    assert ours <= most * peer
+
+
+def a_gpu_takes_three_sums_in_the_kernels_of_one():
+    assert_few_kernels(h100.TREES["8 matrices, 24M"], 1.25)
+
+
+def a_gpu_stacks_its_sums_without_a_kernel():
+    assert_few_kernels(trees.transformer(depth=4), 1.15)
+
+
+def plain_sums(x, scales, term, axes):
+    return jnp.stack([term(x, scale).sum(axes, keepdims=True) for scale in scales], -1)
 
 
 def single_elements_keep_their_range():
-    norm = on_shards(lambda x: oc.tree_norm(x, specs=P("y")), P("y"), P())
-    close([norm(f32(3e-30, 4e-30)), norm(f32(3e30, 4e30))], [5e-30, 5e30])
+    norm = jax.jit(lambda x: AtThreeScales(2, x.dtype).of_leaf(x, Reduction((0,))))
+    close([norm(f32(2.0**-100))[0, 0], norm(f32(2.0**100))[0, 2]], [2.0**-8, 2.0**8])
 
 
 def kernels(program):
@@ -113,20 +129,16 @@ def a_loop_that_drops_its_state_is_logged():
 
 
 def the_second_pass_stays_in_its_branch_under_vmap():
-    compiled = jax.jit(jax.vmap(oc.tree_norm)).lower(np.ones((3, 4), np.float32)).compile()
+    compiled = jax.jit(jax.vmap(oc.tree_norm)).lower(np.ones((3, 2**15), np.float32)).compile()
     assert compiled.as_text().count(" conditional(") == 1
 
 
 def only_a_cpu_branches():
-    def branches(function, platform):
-        traced = jax.jit(function).trace(f32(3, 4))
-        return traced.lower(lowering_platforms=(platform,)).as_text().count("stablehlo.case")
+    def loops(platform):
+        traced = jax.jit(oc.tree_norm).trace(np.ones(2**15, np.float32))
+        return traced.lower(lowering_platforms=(platform,)).as_text().count("stablehlo.while")
 
-    def choice(x):  # The choice of platform may itself be lowered as branches, on constants.
-        return lax.platform_dependent(x, cpu=jnp.sin, default=jnp.cos)
-
-    own = [branches(oc.tree_norm, x) - branches(choice, x) for x in ("cpu", "cuda", "tpu")]
-    assert own == [1, 0, 0]
+    assert [loops(x) for x in ("cpu", "cuda", "tpu")] == [1, 0, 0]
 
 
 def a_maximum_keeps_a_nan():
@@ -142,30 +154,22 @@ def sharded_layers_are_not_gathered():
     assert moves == []
 
 
-def only_factors_unshared(leaf, factor, unshared=xla.unshared):
-    return (leaf, factor) if factor is None else unshared(leaf, factor)
-
-
 # A trick, the plain expression that it stands for, and what holds only with the trick.
 TRICKS = [
     ("narrow", lambda x, dtype: x.astype(dtype), no_bfloat16_copy_is_stored),
-    ("unshared", lambda leaf, factor: (leaf, factor), no_float32_copy_is_stored),
-    ("unshared", only_factors_unshared, no_bfloat16_copy_is_stored),
-    ("unshared", only_factors_unshared, a_guard_stores_no_squares),
-    ("apart", lambda leaves: leaves, a_sharded_guard_stores_no_squares),
+    ("apart", lambda leaves: leaves, no_bfloat16_copy_is_stored),
+    ("apart", lambda leaves: leaves, a_guard_stores_no_squares),
+    ("sums_at_scales", plain_sums, a_gpu_takes_three_sums_in_the_kernels_of_one),
+    ("sums_at_scales", plain_sums, single_elements_keep_their_range),
+    ("side_by_side", lambda xs: jnp.stack(xs, -1), a_gpu_stacks_its_sums_without_a_kernel),
     ("unstack_last", lambda x: jnp.unstack(x, axis=-1), metrics_share_their_kernels),
     ("when_any", plain_when, runs_are_logged_together_and_only_when_due),
     ("after", lambda done, array: array, a_loop_that_drops_its_state_is_logged),
     ("stored_once", lambda leaf: leaf, the_cap_stores_one_copy),
     ("only_when", lambda needed, compute: compute(), an_open_window_is_not_measured),
     ("concatenate_to_sum", jnp.concatenate, many_leaves_lose_no_precision),
-    ("unfolded", lambda constants: constants, single_elements_keep_their_range),
     ("pick_each", lambda pick, indices: list(map(pick, indices)), groups_share_their_kernels),
-    (
-        "anywhere",
-        lambda flags: jnp.concatenate(flags).any(),
-        the_second_pass_stays_in_its_branch_under_vmap,
-    ),
+    ("in_any_run", lambda flags: flags, the_second_pass_stays_in_its_branch_under_vmap),
     ("branch_on_cpu", lambda with_branch, _: with_branch(), only_a_cpu_branches),
     ("branch_on_cpu", lambda _, without_branch: without_branch(), only_a_cpu_branches),
     ("largest_magnitude", lambda x, maximum: maximum(jnp.abs(x)), a_maximum_keeps_a_nan),
@@ -177,18 +181,27 @@ TRICKS = [
 ]
 
 
-@pytest.mark.parametrize("check", list(dict.fromkeys(check for *_, check in TRICKS)))
+def marked(check, otherwise=()):
+    return {"marks": pytest.mark.h100 if check.__name__.startswith("a_gpu") else otherwise}
+
+
+CHECKS = [*dict.fromkeys(check for *_, check in TRICKS), a_sharded_guard_stores_no_squares]
+
+
+@pytest.mark.parametrize("check", [pytest.param(check, **marked(check)) for check in CHECKS])
 def test_with_the_tricks(check):
     if "_store" in check.__name__ and not FUSES_SUMS:
         pytest.skip("this XLA stores what it sums")
     check()
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize(("trick", "plain", "check"), TRICKS)
+@pytest.mark.parametrize(
+    ("trick", "plain", "check"),
+    [pytest.param(*x, **marked(x[2], pytest.mark.slow)) for x in TRICKS],
+)
 def test_without_a_trick(trick, plain, check, monkeypatch, request):
     """When this fails on every JAX that is supported, remove the trick."""
-    if trick == "unfolded" and jax.__version_info__ >= (0, 11):
+    if check is single_elements_keep_their_range and jax.__version_info__ >= (0, 11):
         pytest.skip("only JAX 0.10 is known to need it")
     monkeypatch.setattr(xla, trick, plain)
     jax.clear_caches()

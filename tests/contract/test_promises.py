@@ -118,6 +118,37 @@ def test_eager_jit_scan_and_vmap_agree_and_trace_once(entry):
         assert norm64(jax.tree.map(lambda x: x[5], scanned)) < 0.5 * norm64(steps[5])
 
 
+def assert_compiles_once(tx, steps, params, caplog):
+    """Called op by op. A first round goes through every branch that the second does."""
+    for _ in range(2):
+        caplog.clear()
+        state = tx.init(params)
+        with jax.log_compiles():
+            for grads in steps:
+                _, state = tx.update(grads, state, params)
+            jax.block_until_ready(oc.metrics(state))
+    assert [record.message for record in caplog.records if "Compiling" in record.message] == []
+
+
+@each(costly=True)
+def test_eager_calls_compile_once(entry, caplog):
+    assert_compiles_once(entry.tx, entry.steps()[:4], make_params(), caplog)
+
+
+@pytest.mark.parametrize("dtype", [jnp.float32, slow(jnp.bfloat16)])
+@pytest.mark.parametrize(
+    "tx",
+    [
+        oc.clip_by_value({"a": 1, "*": 2}),
+        oc.soft_spectral_clip({"a": 1, "*": 2}),
+        oc.with_clipping(optax.sgd(1.0), 1.0, accumulate=2),
+    ],
+)
+def test_eager_calls_with_more_options_compile_once(tx, dtype, caplog):
+    grads = {name: jnp.ones((2, 2), dtype) for name in "abc"}
+    assert_compiles_once(tx, [grads] * 2, grads, caplog)
+
+
 @each(costly=True)
 def test_derivatives_are_finite_at_zero(entry):
     tx = entry.tx

@@ -139,3 +139,22 @@ def test_a_marker_is_a_field_of_its_own_kind_only():
     for state, kind in kinds.KINDS.items():
         assert [other for other in kinds.KINDS if kind.marker in other._fields] == [state]
         assert kind.wraps in (None, *state._fields)
+
+
+@pytest.mark.parametrize("read", [oc.metrics, jax.jit(oc.metrics)])
+def test_sums_of_counters_stop_at_the_largest_int32(read):
+    most = 2**31 - 1
+
+    def near_the_end(state, *fields):
+        def fill(path, x):
+            return jnp.full_like(x, most - 1) if getattr(path[-1], "name", "") in fields else x
+
+        return jax.tree.map_with_path(fill, state)
+
+    tx = oc.clip_by_global_norm(lambda step: jnp.where(step == most, 2.0, 1.0))
+    state = near_the_end(tx.init(f32(4)), "finite_steps", "nonfinite_steps")
+    updates, state = tx.update(f32(4), state)
+    assert updates == 2 and f"{most:,}" in str(oc.report(state))
+    state = oc.with_clipping(optax.sgd(1.0), 1.0, accumulate=2).init(f32(4))
+    figures = read(near_the_end(state, "skipped_steps", "consecutive_skips"))
+    assert figures["skip/skipped_steps"] == figures["skip/consecutive"] == most
