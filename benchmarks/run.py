@@ -1,4 +1,4 @@
-"""Prints the tables of docs/performance.md, for whichever device JAX uses by default.
+"""Prints step times, compile times and scratch memory, for whichever device JAX uses by default.
 
 python benchmarks/run.py [--only TEXT] [--rounds N] [--compiles N]
 """
@@ -51,6 +51,7 @@ def cases() -> Iterator[Case]:
     yield Case("transformer 35M", big, peer, norms | rules)
     yield Case("transformer 35M, bfloat16", big, peer, norms, "bfloat16")
     yield Case("transformer 3.5M", trees.transformer(160), peer, norms)
+    yield Case("2000 small leaves", trees.small_leaves(2000), peer, {"global": norms["global"]})
     yield Case("ResNet", resnet, peer, norms)
     yield Case("ResNet, bfloat16", resnet, peer, norms, "bfloat16")
     for dtype in ("float32", "bfloat16"):
@@ -64,7 +65,7 @@ def cases() -> Iterator[Case]:
     ours = {"value": adamw(oc.clip(0.01))}
     yield Case("transformer 35M, Optax's clip", big, adamw(optax.clip(0.01)), ours)
     yield from guarded_cases()
-    yield from stabilized_cases()
+    yield from whole_steps()
     for count in (13, 32, 128):
         shapes = trees.listed_flows(count)
         each = optax.partition(
@@ -90,16 +91,21 @@ def guarded_cases() -> Iterator[Case]:
             ("MultiSteps", optax.MultiSteps(inner, 4).gradient_transformation(), 4),
         ):
             ours = {f"accumulate={calls}": oc.with_clipping(optimizer, 1.0, accumulate=calls)}
+            if optimizer is not muon and calls == 1:
+                ours["stabilize"] = oc.stabilize(optimizer)
             yield Case(f"{title}, {name}", shapes, peer, ours, unclipped=optimizer, calls=calls)
 
 
-def stabilized_cases() -> Iterator[Case]:
-    peer = optax.apply_if_finite(adamw(optax.clip_by_global_norm(1.0)), 5)
-    ours = {"stabilize": oc.stabilize(adamw())}
-    yield Case("stabilized 35M", trees.transformer(), peer, ours)
+def whole_steps() -> Iterator[Case]:
+    """With the forward and backward pass."""
+    big, clipped = trees.transformer(), adamw(optax.clip_by_global_norm(1.0))
+    guarded = {"with_clipping": oc.with_clipping(adamw(), 1.0), "stabilize": oc.stabilize(adamw())}
     for tokens in (128, 1024):
+        title = f"whole step 35M, {tokens} tokens"
         loss = functools.partial(trees.transformer_loss, count=tokens)
-        yield Case(f"stabilized 35M, {tokens} tokens", trees.transformer(), peer, ours, loss=loss)
+        yield Case(title, big, clipped, {"global": adamw(oc.clip_by_global_norm(1.0))}, loss=loss)
+        peer = optax.apply_if_finite(clipped, 5)
+        yield Case(f"{title}, apply_if_finite", big, peer, guarded, loss=loss)
 
 
 def ratio(top: list[float], bottom: list[float]) -> str:
@@ -149,8 +155,10 @@ def grouping_table() -> None:
 def main(argv: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--only", default="", help='rows whose title has this text, or "grouping"')
-    parser.add_argument("--rounds", type=int, default=40, help="timed steps for each contender")
-    parser.add_argument("--compiles", type=int, default=3, help="timed compilations of each")
+    parser.add_argument(
+        "--rounds", type=int, default=40, help="timed steps; half as many whole ones"
+    )
+    parser.add_argument("--compiles", type=int, default=5, help="timed compilations of each")
     args = parser.parse_args(argv)
 
     print(
@@ -166,7 +174,8 @@ def main(argv: list[str] | None = None) -> None:
             contenders = {"optax": case.peer, **case.ours} | (
                 {} if case.alone else {"none": case.unclipped}
             )
-            options = {"alone": case.alone, "rounds": args.rounds, "compiles": args.compiles}
+            rounds = max(args.rounds // 2, 1) if case.loss else args.rounds
+            options = {"alone": case.alone, "rounds": rounds, "compiles": args.compiles}
             options |= {"calls": case.calls, "loss": case.loss}
             report(case, race(contenders, case.shapes, case.dtype, **options))
     if args.only in "grouping":

@@ -67,11 +67,23 @@ def stacked_flows(count: int) -> Shapes:
     return {"flows": _coupling(count)}
 
 
+def small_leaves(count: int) -> Shapes:
+    return {f"leaf_{i}": (64,) if i % 2 else (16, 16) for i in range(count)}
+
+
+def outline(shapes: Shapes) -> dict:
+    """The float32 tree, without values."""
+    return jax.tree.map(
+        lambda shape: jax.ShapeDtypeStruct(shape, jnp.float32),
+        shapes,
+        is_leaf=lambda node: isinstance(node, tuple),
+    )
+
+
 def fill(shapes: Shapes, dtype: str) -> dict:
     """Random values, large enough that a limit of 1 clips every group."""
     rng = np.random.default_rng(0)
     return jax.tree.map(
-        lambda shape: jnp.asarray(0.02 * rng.standard_normal(shape, np.float32), dtype),
-        shapes,
-        is_leaf=lambda node: isinstance(node, tuple),
+        lambda x: jnp.asarray(0.02 * rng.standard_normal(x.shape, np.float32), dtype),
+        outline(shapes),
     )
