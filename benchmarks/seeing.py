@@ -1,4 +1,4 @@
-"""Prints what `monitor`, `with_logging` and `metrics` cost, for docs/performance.md.
+"""Prints what `monitor`, `with_logging` and `metrics` cost.
 
 python benchmarks/seeing.py [--rounds N] [--groups N ...]
 """
