@@ -58,15 +58,25 @@ def own_piece(whole: jax.Array, split: Split) -> jax.Array:
     return whole
 
 
+def _mesh_of(x: jax.Array) -> Any:
+    own = jax.typeof(x).sharding.mesh
+    return jax.sharding.get_abstract_mesh() if own.empty else own
+
+
 def is_on_mesh(x: jax.Array) -> bool:
     """Whether `x` may be spread over devices, or has a type that says how it is."""
-    mesh = jax.typeof(x).sharding.mesh
+    mesh = _mesh_of(x)
     return bool(automatic_sizes(x) or mesh.explicit_axes or mesh.manual_axes)
 
 
 def automatic_sizes(x: jax.Array) -> list[int]:
-    """Of the mesh axes over which the compiler may have sharded `x`."""
-    mesh = jax.typeof(x).sharding.mesh
+    """Of the mesh axes over which the compiler may have sharded `x`.
+
+    No type shows the mesh of `in_shardings`, so several accelerators are taken to form one.
+    """
+    mesh = _mesh_of(x)
+    if mesh.empty and jax.default_backend() != "cpu" and jax.device_count() > 1:
+        return [jax.device_count()]
     return [size for axis, size in mesh.shape.items() if size > 1 and axis not in mesh.manual_axes]
 
 

@@ -58,7 +58,8 @@ def measure(
 ) -> list[Norm]:
     """The norms of the routing's results, in float32 or, if any leaf is, in float64.
 
-    A unit's norm may be inexact if it is below `floor`, and negligible in its group.
+    A group's norm is always exact. A unit's may not be, if it is both negligible in its group
+    and below `floor`.
     """
     if not leaves:
         return [Norm.of(jnp.zeros(1, jnp.float32))]

@@ -15,11 +15,12 @@ import numpy as np
 from jax import lax
 
 from optaxclip._arrays import sums, xla
-from optaxclip._arrays.routing import GroupRouting, Reduction, Slot, take
+from optaxclip._arrays.routing import LEFT_OUT, GroupRouting, Reduction, Slot, take
 from optaxclip._arrays.units import Routing, Table, flatten
 
 # In elements. Below these, a second pass costs more to compile or to start than it saves.
 _LARGE_LEAF, _LARGE_LAYER = 2**15, 2**12
+_TINY_LEAF = 2**12  # Below this, XLA needs three kernels for a sum.
 _MOST_BRANCHES = 64  # The time to compile a switch grows faster than their square.
 
 
@@ -40,7 +41,7 @@ def safe_sums(
     if large:
         plain = [_sum_plainly(safe, *leaves[i]) for bundle in large for i in bundle]
         pieces.append(safe.of_plain(lax.concatenate(plain, 0)))
-    order = [i for batch in (*small, *large) for i in batch]
+    order = [i for some in (*small, *large) for i in some]
     flat, table = lax.concatenate(pieces, 0), Table.of(groups, arrays, routing.reductions, order)
     if large:
         unscaled = table.pack(flat[:, flat.shape[1] // 2])
@@ -54,8 +55,8 @@ def safe_sums(
 def _by_size(
     leaves: list[_Leaf], groups: GroupRouting, safe: sums.Safe
 ) -> tuple[list[list[int]], list[list[int]]]:
-    """The large leaves by bundle, and the others in batches. Tiny ones of one shape share a batch,
-    which compiles faster."""
+    """The large leaves by bundle, and the others in lists that are summed at once. Tiny ones of
+    one shape share a list, which compiles faster."""
     least = _LARGE_LEAF if isinstance(safe, sums.InFloat64) else _LARGE_LAYER
     large: dict[int, list[int]] = {}
     small: dict[Any, list[int]] = {}
@@ -65,7 +66,7 @@ def _by_size(
             if x.size >= max(least, _LARGE_LAYER * math.prod(slot.lengths)):
                 large.setdefault(number, []).append(i)
             else:
-                key = (x.shape, x.dtype, over, slot) if x.size < _LARGE_LAYER else i
+                key = (x.shape, x.dtype, over, slot) if x.size < _TINY_LEAF else i
                 small.setdefault(key, []).append(i)
     return list(large.values()), list(small.values())
 
@@ -88,10 +89,11 @@ def _unsure(first: jax.Array, table: Table, safe: sums.Safe, floor: jax.Array) -
     """The rows that hold an overflow, or a sum so low that it could matter what was flushed."""
     low = sums.least_sure(safe.dtype)
     totals = table.routing.combine(first.sum(1), lambda rows: rows.sum(1))
-    matters = take(totals, np.array(table.routing.slots[0].groups)) < low
+    groups = np.array(table.routing.slots[0].groups)
+    matters = take(totals, groups) < low
     matters |= floor < (2 * low) ** (1 / safe.p)
     is_low = (first < low) & table.places()[1] & matters[:, None]
-    return (is_low | (first == math.inf)).any(1)
+    return (is_low | (first == math.inf)).any(1) & (groups != LEFT_OUT)
 
 
 def _redo(
@@ -104,7 +106,8 @@ def _redo(
 ) -> jax.Array:
     """`flat`, with safe sums for each bundle, or layer of a stack, that has an `unsure` row."""
     jobs = _jobs(table, bundles)
-    ends, most = jobs[:, 3], int((jobs[:, 3] - jobs[:, 2]).max())
+    *_, starts, ends = jobs.T
+    most = int((ends - starts).max())
     own = lax.pad(unsure, False, [(1, 0, 0)])  # Under vmap, the other runs keep their sums.
     due = xla.in_any_run(own)
 
@@ -136,10 +139,10 @@ def _jobs(table: Table, bundles: list[list[int]]) -> np.ndarray:
     rows = table.rows
     jobs = np.zeros((1 + len(rows.leaf), 4), np.int32)
     for branch, bundle in enumerate(bundles, 1):
-        own = np.isin(rows.leaf, bundle)
-        start = rows.start[own] if len(bundle) == 1 else rows.start[own].min()
+        at = np.isin(rows.leaf, bundle)
+        start = rows.start[at] if len(bundle) == 1 else rows.start[at].min()
         end = start + sum(table.units[i] for i in bundle)
-        jobs[1:][own] = np.stack(np.broadcast_arrays(branch, rows.layer[own], start, end), axis=1)
+        jobs[1:][at] = np.stack(np.broadcast_arrays(branch, rows.layer[at], start, end), axis=1)
     return jobs
 
 

@@ -65,7 +65,7 @@ def _translate(token: str) -> str:
     if len(token) == 1:
         return re.escape(token)
     members = re.escape(token[1:-1].removeprefix("!")).replace(r"\-", "-")
-    return f"[^/{members}]" if token[1] == "!" else f"[{members}]"
+    return f"(?!/)[^{members}]" if token[1] == "!" else f"[{members}]"
 
 
 def _regex(tokens: list[str]) -> str:

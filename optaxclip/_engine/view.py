@@ -49,7 +49,7 @@ class View:
         return source.shrunk(self.plan, self.routing.reductions).norms(self.plan, measured)
 
     def floor(self, **limits: jax.Array) -> ArrayLike:
-        """A norm below which no piece is clipped, given each group's `limits`. See `measure`."""
+        """A norm below which no unit is clipped, under the groups' `limits`. This view has none."""
         return math.inf
 
     def param_norm(self, batch: int) -> jax.Array:

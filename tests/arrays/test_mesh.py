@@ -1,6 +1,8 @@
 """Norms over devices, and `specs`."""
 
+import contextlib
 import functools
+import re
 
 import jax
 import jax.numpy as jnp
@@ -9,6 +11,7 @@ from jax import P
 from jax.sharding import AxisType
 
 import optaxclip as oc
+import trees
 from helpers import INF, clip64, close, f32, f64, once, random_like, slow
 from meshes import collectives, make_mesh, on_shards, place
 
@@ -58,3 +61,18 @@ def test_large_leaves_are_not_gathered_in_any_platforms_form(kind, spec, axis_ty
         clip = jax.jit(lambda x, tx=tx: once(tx, x, x)[0])
         close(clip(sharded), expected)
         assert collectives(clip, sharded)[0] == []
+
+
+@pytest.mark.parametrize("clue", ["context", "accelerators"])
+def test_a_mesh_that_only_in_shardings_names_is_not_gathered(clue, monkeypatch):
+    mesh, tree = make_mesh("1d"), {"s": (8, 128, 128), "a": (32, 32), "b": (32, 32)}
+    if clue == "accelerators":
+        monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
+    for tx in (oc.clip_by_leaf_norm(1.0, stacked="s"), oc.adaptive_grad_clip(stacked="s")):
+        clip = jax.jit(
+            lambda x, tx=tx: once(tx, x, x), in_shardings=jax.NamedSharding(mesh, P("x"))
+        )
+        with jax.set_mesh(mesh) if clue == "context" else contextlib.nullcontext():
+            text = clip.lower(trees.outline(tree)).compile().as_text()
+        found = re.findall(r" (all-[\w-]+|collective-permute)\(", text)
+        assert set(found) == {"all-reduce"}

@@ -50,6 +50,8 @@ def test_only_the_group_of_zeros_is_read_again(read_again):
 def test_only_the_unused_expert_is_read_again(read_again):
     grads = {"layers": {"experts": jnp.ones((3, 4, 64, 64)).at[1, 2].set(0)}}
     assert read_again(oc.monitor(stacked=["layers", "experts"]), grads) == 64 * 64
+    frozen = oc.monitor(stacked=["layers", "experts"], exclude="layers/1")
+    assert read_again(frozen, grads) == 0
 
 
 def test_a_unit_of_zeros_is_read_again_only_under_a_tiny_limit(read_again):

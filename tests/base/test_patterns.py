@@ -52,3 +52,8 @@ def test_many_wildcards_do_not_multiply_the_work(piece):
     with pytest.raises(ValueError, match="matches nothing"):
         oc.tree_norm(tree, include=piece * 25 + "b")
     assert oc.tree_norm(tree, include=piece * 25 + "*") == 1
+
+
+def test_a_hyphen_that_opens_a_negated_set_is_no_range():
+    tree = {name: jnp.ones(1) for name in ("a1", "aB", "a-", "a_")}
+    assert list(oc.tree_norm(tree, per="a[!-_]")) == ["a1", "aB", "_rest"]
