@@ -17,6 +17,7 @@ from jax import lax
 from optaxclip._arrays import sums, xla
 from optaxclip._arrays.routing import LEFT_OUT, GroupRouting, Reduction, Slot, take
 from optaxclip._arrays.units import Routing, Table, flatten
+from optaxclip._base import versions
 
 # In elements. Below these, a second pass costs more to compile or to start than it saves.
 _LARGE_LEAF, _LARGE_LAYER = 2**15, 2**12
@@ -64,7 +65,8 @@ def _by_size(
         for i in bundle:
             over, slot, x = leaves[i]
             if x.size >= max(least, _LARGE_LAYER * math.prod(slot.lengths)):
-                large.setdefault(number, []).append(i)
+                # Where XLA stores the float64 squares, it should hold only one leaf's at a time.
+                large.setdefault(number if versions.FUSES_SUMS else i, []).append(i)
             else:
                 key = (x.shape, x.dtype, over, slot) if x.size < _TINY_LEAF else i
                 small.setdefault(key, []).append(i)

@@ -7,6 +7,9 @@ import jax
 import jax.experimental
 from jax import lax
 
+# Before this, the CPU backend stores the terms of a sum.
+FUSES_SUMS = jax.__version_info__ >= (0, 10, 2)
+
 
 def varying_axes(x: Any) -> frozenset[str]:
     """The mesh axes over which an array, or its outline, varies inside `shard_map`."""
