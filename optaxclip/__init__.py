@@ -17,41 +17,41 @@ None for no limit. The clippers also share these options:
 """
 
 from optaxclip import plot as plot
-from optaxclip._adopt import old_paths as _old_paths  # noqa: F401
 from optaxclip._adopt.config import from_config
 from optaxclip._adopt.upgrade import upgrade_state
-from optaxclip._base.patterns import optional
-from optaxclip._engine.rule import Measurement, Rule
-from optaxclip._inspect.describe import describe
-from optaxclip._inspect.host_log import with_logging
-from optaxclip._inspect.metrics import metrics
-from optaxclip._inspect.report import Report, report
+from optaxclip._clip.rule import Measurement, Rule
+from optaxclip._compat import stored as _stored
 from optaxclip._methods.adagc import adagc
 from optaxclip._methods.agc import adaptive_grad_clip
-from optaxclip._methods.autoclip import autoclip
-from optaxclip._methods.block_rms import clip_by_block_rms
 from optaxclip._methods.by_rule import clip_by_rule
+from optaxclip._methods.fixed import (
+    clip_by_block_rms,
+    clip_by_global_norm,
+    clip_by_leaf_norm,
+    clip_by_subtree_norm,
+)
 from optaxclip._methods.functions import clip_backward, clip_grad_norm, clip_grad_value, tree_norm
-from optaxclip._methods.global_norm import clip_by_global_norm
-from optaxclip._methods.leaf_norm import clip_by_leaf_norm
-from optaxclip._methods.median import clip_by_median
-from optaxclip._methods.monitor import monitor
 from optaxclip._methods.per_example import clip_per_example
 from optaxclip._methods.qk import qk_clip
-from optaxclip._methods.rolling_std import clip_by_rolling_std
 from optaxclip._methods.spam import spam_clip
 from optaxclip._methods.spectral import soft_spectral_clip
 from optaxclip._methods.stable_adamw import stable_adamw
-from optaxclip._methods.subtree_norm import clip_by_subtree_norm
 from optaxclip._methods.update_ratio import clip_by_update_ratio
 from optaxclip._methods.value import clip, clip_by_value
+from optaxclip._methods.windowed import autoclip, clip_by_median, clip_by_rolling_std
 from optaxclip._methods.zclip import zclip
-from optaxclip._plan.grouping import GLOBAL, LEAF, UNIT, labels
-from optaxclip._plan.selection import where
-from optaxclip._step.assemble import with_clipping
+from optaxclip._report.describe import describe
+from optaxclip._report.host_log import with_logging
+from optaxclip._report.metrics import metrics
+from optaxclip._report.report import Report, report
 from optaxclip._step.guard import skip_bad_steps
-from optaxclip._step.loss_scale import unscale
+from optaxclip._step.keywords import unscale
+from optaxclip._step.monitor import monitor
 from optaxclip._step.stabilize import stabilize
+from optaxclip._step.step import with_clipping
+from optaxclip._tree.grouping import GLOBAL, LEAF, UNIT, labels
+from optaxclip._tree.patterns import optional
+from optaxclip._tree.selection import where
 
 __version__ = "0.2.0"
 
@@ -100,3 +100,5 @@ __all__ = [
     "with_logging",
     "zclip",
 ]
+
+_stored.restore_modules(globals())

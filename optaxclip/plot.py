@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Iterable, Mapping
 from typing import TYPE_CHECKING, Any
 
-from optaxclip._draw import panels
-from optaxclip._draw.records import History
+from optaxclip._report import panels
+from optaxclip._report.records import History
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure

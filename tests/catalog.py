@@ -45,6 +45,7 @@ class Entry:
     multiplies: bool = False  # It takes matrix products, of whole matrices.
     sharp: bool = True  # What is under its limit passes untouched.
     counts_nan: bool = True  # If it measures: it has metrics, and a bad step leaves no trace.
+    only_a_rule: bool = False  # Its own code sees nothing but norms, which every device has whole.
     typical: bool = False  # The quick tests run it in the costly suites too.
 
     @property
@@ -109,6 +110,7 @@ def _with_logits(threshold, specs=None):
     return optax.GradientTransformationExtraArgs(tx.init, update)
 
 
+RULE = {"only_a_rule": True, "remembers": True}
 LAYERS = {"per": ["flows_*", "stack/*"], "stacked": "stack"}
 ELEMENTWISE = {"measures": False, "reports_norms": False}
 NO_METRICS = {"reports_norms": False, "counts_nan": False, "sharp": False, "one_all_reduce": False}
@@ -118,7 +120,9 @@ CATALOG = {
     "global-inf": Entry("clip_by_global_norm", {"max_norm": 1.0, "ord": "inf"}),
     "subtree": Entry("clip_by_subtree_norm", {"max_norm": 1.0, **LAYERS}),
     "leaf-3": Entry("clip_by_leaf_norm", {"max_norm": 1.0, "ord": 3}, static=("ord",)),
-    "block_rms": Entry("clip_by_block_rms", {"threshold": 0.5, "stacked": "stack"}),
+    "block_rms": Entry(
+        "clip_by_block_rms", {"threshold": 0.5, "stacked": "stack"}, only_a_rule=True
+    ),
     "value": Entry(
         "clip_by_value", {"max_value": 0.5, "min_value": -0.25}, **ELEMENTWISE, typical=True
     ),
@@ -126,14 +130,14 @@ CATALOG = {
         "clip", {"max_delta": {"stack/1": 0.1, "*": 0.5}, "stacked": "stack"}, **ELEMENTWISE
     ),
     "agc": Entry("adaptive_grad_clip", {"clipping": 0.9, "stacked": "stack"}, one_all_reduce=False),
-    "agc-groups": Entry("adaptive_grad_clip", {"clipping": 0.5, "per": "*"}),
-    "autoclip": Entry("autoclip", {"window": 4, **LAYERS}, static=("window",), remembers=True),
+    "agc-groups": Entry("adaptive_grad_clip", {"clipping": 0.5, "per": "*"}, only_a_rule=True),
+    "autoclip": Entry("autoclip", {"window": 4, **LAYERS}, static=("window",), **RULE),
     "zclip": Entry(
         "zclip", {"warmup": 3, "max_norm": 50.0, **LAYERS}, typical=True, remembers=True
     ),
-    "adagc": Entry("adagc", {"warmup": 2}, remembers=True),
-    "rolling_std": Entry("clip_by_rolling_std", {"window": 6}, static=("window",), remembers=True),
-    "median": Entry("clip_by_median", {"window": 4, **LAYERS}, static=("window",), remembers=True),
+    "adagc": Entry("adagc", {"warmup": 2}, **RULE),
+    "rolling_std": Entry("clip_by_rolling_std", {"window": 6}, static=("window",), **RULE),
+    "median": Entry("clip_by_median", {"window": 4, **LAYERS}, static=("window",), **RULE),
     "update_ratio": Entry(
         "clip_by_update_ratio", {"max_ratio": 0.5, "allow_growth": True, **LAYERS}, remembers=True
     ),
@@ -141,7 +145,7 @@ CATALOG = {
         "clip_by_rule",
         {"rule": oc.Rule(jnp.zeros, _twice_the_last), "per": "*"},
         ours=False,
-        remembers=True,
+        **RULE,
     ),
     "per_example": Entry(
         "clip_per_example",
@@ -210,6 +214,7 @@ CATALOG = {
         reports_norms=False,  # Not of a first gradient whose square overflows, which it skips.
         one_all_reduce=False,
         remembers=True,
+        typical=True,
     ),
     "monitor": Entry(
         "monitor",
@@ -221,7 +226,7 @@ CATALOG = {
     "with_logging": Entry(
         "with_logging", {"max_norm": 1.0}, _logged, calls_host=True, remembers=True
     ),
-    "from_config": Entry("from_config", {"max_norm": 1.0}, _configured),
+    "from_config": Entry("from_config", {"max_norm": 1.0}, _configured, only_a_rule=True),
 }
 
 

@@ -1,10 +1,9 @@
 import hypothesis
 import jax
-import orbax.checkpoint as ocp
 import pytest
 
 import compiling
-from optaxclip._arrays import xla
+from optaxclip._compat import xla
 
 jax.config.update("jax_num_cpu_devices", 8)
 
@@ -55,6 +54,7 @@ def x64():
 @pytest.fixture
 def through_orbax(tmp_path):
     """Saves a tree and restores it, into `target` if one is given."""
+    ocp = pytest.importorskip("orbax.checkpoint")
 
     def round_trip(tree, target=None):
         with ocp.StandardCheckpointer() as checkpointer:
@@ -76,7 +76,7 @@ def form(request, monkeypatch):
     if request.param == "gpu":
         monkeypatch.setattr(jax.lax, "platform_dependent", as_a_gpu)
     if request.param != "cpu":
-        monkeypatch.setattr(xla, "branch_on_cpu", lambda _, without_branch: without_branch())
+        monkeypatch.setattr(xla, "on_cpu", lambda special, general: general())
         jax.clear_caches()
         request.addfinalizer(jax.clear_caches)
     return request.param

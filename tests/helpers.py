@@ -7,8 +7,6 @@ import numpy as np
 import optax
 import pytest
 
-from optaxclip._base.versions import FUSES_SUMS
-
 NAN, INF = float("nan"), float("inf")
 DATA = pathlib.Path(__file__).parent / "data"
 RANKS = {f"r{len(shape)}": shape for shape in [(), (3,), (3, 4), (2, 3, 4), (2, 2, 3, 4)]}
@@ -101,6 +99,7 @@ def lowered_step(tx, shapes, dtype=jnp.float32, **extra):
     return jitted.lower(params, jax.eval_shape(tx.init, params), abstract(dtype), extra)
 
 
+FUSES_SUMS = jax.__version_info__ >= (0, 10, 2)  # Before, the CPU backend stores a sum's terms.
 needs_fused_sums = pytest.mark.skipif(not FUSES_SUMS, reason="this XLA stores what it sums")
 
 

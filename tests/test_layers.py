@@ -7,8 +7,8 @@ import pathlib
 import optaxclip as oc
 
 PACKAGE = pathlib.Path(oc.__file__).parent
-LAYERS = ["_base", "_arrays", "_plan", "_engine", "_methods", "_settings", "_step"]
-LAYERS += ["_inspect", "_adopt", "_draw", "plot", "__init__"]
+LAYERS = ["_compat", "_tree", "_norms", "_clip", "_methods", "_settings", "_step"]
+LAYERS += ["_report", "_adopt", "plot", "__init__"]
 SOURCES = {
     path.relative_to(PACKAGE).with_suffix("").parts: ast.parse(path.read_text())
     for path in PACKAGE.rglob("*.py")
@@ -33,7 +33,7 @@ def test_every_file_is_in_a_layer():
 
 def test_imports_point_down():
     edges = [(file, other) for file, source in SOURCES.items() for other in imports(source)]
-    assert (("_arrays", "rescale"), ("_arrays", "norms")) in edges
+    assert (("_norms", "rescale"), ("_norms", "sums")) in edges
     assert [edge for edge in edges if LAYERS.index(edge[0][0]) < LAYERS.index(edge[1][0])] == []
 
 

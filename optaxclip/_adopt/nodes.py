@@ -10,17 +10,24 @@ import itertools
 from collections.abc import Iterator
 from typing import Any
 
+import jax
 import numpy as np
+import optax
 
-from optaxclip._base.paths import children, natural_order
-from optaxclip._inspect.host_log import with_logging
-from optaxclip._inspect.kinds import KINDS
-from optaxclip._methods.monitor import monitor
+from optaxclip._clip import clip_state
+from optaxclip._clip.windows import Window
+from optaxclip._methods.adagc import AdaGCState
+from optaxclip._methods.update_ratio import UpdateRatioState
+from optaxclip._methods.zclip import ZClipState
+from optaxclip._report.host_log import with_logging
+from optaxclip._report.readings import KINDS
 from optaxclip._settings.by_name import ALGORITHMS
 from optaxclip._step.accumulate import AccumulateState
-from optaxclip._step.assemble import with_clipping
 from optaxclip._step.guard import skip_bad_steps
+from optaxclip._step.monitor import CALL_NUMBERS, monitor
 from optaxclip._step.stabilize import stabilize
+from optaxclip._step.step import with_clipping
+from optaxclip._tree.paths import children, natural_order
 
 ACCUMULATOR = KINDS[AccumulateState]
 _OTHERS: list[Any] = [monitor, skip_bad_steps, stabilize, with_clipping, with_logging]
@@ -108,3 +115,33 @@ def _is_for_clipping(node: Node, holds_ours: bool) -> bool:
         return True
     fits = any(names <= arguments for arguments in _OUR_ARGUMENTS)
     return holds_ours and fits and not (names and names <= _ALSO_OPTIMIZERS)
+
+
+_OUR_HISTORIES = Window | AdaGCState | UpdateRatioState | ZClipState
+
+
+def is_outline(value: Any) -> bool:
+    return isinstance(value, jax.ShapeDtypeStruct)
+
+
+def first_value(record: Node, field: str) -> int:
+    """What `init` puts in one field of a clipper, guard, monitor or accumulator, of whose state
+    `jax.eval_shape` has given only the outline."""
+    state = record.value
+    if not hasattr(state, "_fields") or field.startswith("hyperparams"):
+        raise _unknown(record)
+    if field == "rule_state" and not isinstance(state.rule_state, _OUR_HISTORIES):
+        raise _unknown(record)
+    if field == "signature":
+        groups = (clip_state.group_names(state) or [""]) if "groups" in state._fields else []
+        return clip_state.checksum(clip_state.stored_name(state.prefix), *groups)
+    if isinstance(state, optax.ApplyIfFiniteState):
+        return field == "last_finite"
+    return -1 if field in CALL_NUMBERS else 0
+
+
+def _unknown(record: Node) -> ValueError:
+    return ValueError(
+        f"{record.where} starts afresh, but an outline does not tell how. Pass new_tx.init(params) "
+        "itself, under jit if memory is short. In NNX, upgrade optimizer.opt_state."
+    )

@@ -12,11 +12,9 @@ import jax.numpy as jnp
 import numpy as np
 
 from optaxclip._adopt import nodes
-from optaxclip._adopt.nodes import ACCUMULATOR, Node, wraps
-from optaxclip._adopt.outlines import first_value, is_outline
-from optaxclip._arrays import mesh
-from optaxclip._base import checks
-from optaxclip._base.paths import abridge
+from optaxclip._adopt.nodes import ACCUMULATOR, Node, first_value, is_outline, wraps
+from optaxclip._tree import checks, mesh
+from optaxclip._tree.paths import abridge
 
 # An old array, the new one that it replaces, and whether it does, which may be traced.
 _Move = tuple[Node, Node, Any]

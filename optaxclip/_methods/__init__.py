@@ -1,1 +1,1 @@
-"""One file for each way to clip."""
+"""The ways to clip, each whole in one file or folder."""

@@ -9,22 +9,21 @@ import jax.numpy as jnp
 import optax
 from jax.typing import ArrayLike
 
-from optaxclip._arrays.norms import vector_norm
-from optaxclip._arrays.roots import quotient
-from optaxclip._base import checks
-from optaxclip._base.dtypes import as_float
-from optaxclip._engine.averages import catch_up
-from optaxclip._engine.driver import clipper
-from optaxclip._engine.options import Nonfinite, Options, Ord
-from optaxclip._engine.rule import Measurement, Rule
-from optaxclip._plan.grouping import LEAF, Per
-from optaxclip._plan.leaves import Stacked
-from optaxclip._plan.limits import Limit, OneLimit
-from optaxclip._plan.selection import Selector
+from optaxclip._clip.driver import clipper
+from optaxclip._clip.rule import Measurement, Rule, catch_up
+from optaxclip._compat.stored import pack, pickled_in, unpack
+from optaxclip._norms.norms import vector_norm
+from optaxclip._tree import checks
+from optaxclip._tree.floats import as_float, quotient
+from optaxclip._tree.grouping import LEAF, Nonfinite, Options, Ord, Per
+from optaxclip._tree.leaves import Stacked
+from optaxclip._tree.limits import Limit, OneLimit
+from optaxclip._tree.selection import Selector
 
 
+@pickled_in("_rules.adagc")
 class AdaGCState(NamedTuple):
-    # The paper's gamma. Zero until a non-zero norm has been seen, and negated while it catches up.
+    # The paper's gamma, packed with whether it is catching up. Zero until a norm is not.
     typical_norm: jax.Array
 
 
@@ -79,7 +78,7 @@ def adagc(
         m: Measurement, state: AdaGCState, max_norm: jax.Array
     ) -> tuple[jax.Array, AdaGCState]:
         stored = as_float(state.typical_norm)
-        gamma = jnp.abs(stored)
+        gamma, was_behind = unpack(stored)
         warming, seeded = as_float(m.step) < as_float(warmup), gamma > 0
         total = vector_norm(m.norm, options.p)
         over = total > max_norm
@@ -90,7 +89,7 @@ def adagc(
         clipped = jnp.minimum(m.norm, limit)
         average = gamma + (1 - as_float(decay)) * (clipped - gamma)
         new = jnp.where(seeded, jnp.where(warming, jnp.minimum(gamma, clipped), average), clipped)
-        new *= catch_up(m, stored, seeded & ~warming)
-        return limit, AdaGCState(jnp.where(clipped > 0, new, stored))
+        lift, behind = catch_up(m, gamma, was_behind, seeded & ~warming)
+        return limit, AdaGCState(jnp.where(clipped > 0, pack(lift * new, behind), stored))
 
     return clipper(Rule(init, update), options, max_norm=max_norm)

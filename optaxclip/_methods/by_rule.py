@@ -10,14 +10,13 @@ import jax.numpy as jnp
 import optax
 from jax.typing import ArrayLike
 
-from optaxclip._base.dtypes import as_float, is_inexact
-from optaxclip._engine.clip_state import outline
-from optaxclip._engine.driver import clipper
-from optaxclip._engine.options import Nonfinite, Options, Ord
-from optaxclip._engine.rule import Measurement, Rule, stateless
-from optaxclip._plan.grouping import GLOBAL, Per
-from optaxclip._plan.leaves import Stacked
-from optaxclip._plan.selection import Selector
+from optaxclip._clip.clip_state import outline
+from optaxclip._clip.driver import clipper
+from optaxclip._clip.rule import Measurement, Rule, stateless
+from optaxclip._tree.floats import as_float, is_inexact
+from optaxclip._tree.grouping import GLOBAL, Nonfinite, Options, Ord, Per
+from optaxclip._tree.leaves import Stacked
+from optaxclip._tree.selection import Selector
 
 
 def clip_by_rule(

@@ -2,23 +2,20 @@
 
 from __future__ import annotations
 
-import functools
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 
-from optaxclip._arrays.norms import Norm, measure
-from optaxclip._arrays.rescale import judge, rescale
-from optaxclip._arrays.routing import GroupRouting
-from optaxclip._base import checks
-from optaxclip._engine.bounds import Bounds
-from optaxclip._engine.options import Nonfinite, Options, Ord
-from optaxclip._plan.grouping import GLOBAL, Per
-from optaxclip._plan.leaves import Stacked
-from optaxclip._plan.limits import Limit, LimitLike
-from optaxclip._plan.plan import Plan
-from optaxclip._plan.selection import Selector
+from optaxclip._clip.driver import View, each_group
+from optaxclip._clip.elementwise import Bounds
+from optaxclip._clip.measured import Measured
+from optaxclip._tree import checks
+from optaxclip._tree.grouping import GLOBAL, Nonfinite, Options, Ord, Per
+from optaxclip._tree.leaves import Stacked
+from optaxclip._tree.limits import Limit, LimitLike
+from optaxclip._tree.plan import Plan
+from optaxclip._tree.selection import Selector
 
 
 def tree_norm(
@@ -47,10 +44,9 @@ def tree_norm(
         500.0
     """
     checks.choice(squared, "squared", (True, False))
-    options = Options(per, ord, stacked, include, exclude, specs=specs)
-    plan = options.grouping.plan(tree)
-    (norm,) = measure(plan.take(tree), plan.routing, options.p)
-    return _report(Norm.of(norm.value**2) if squared else norm, plan, per)
+    view = each_group(Options(per, ord, stacked, include, exclude, specs=specs), Measured(tree))
+    (norm,) = view.differentiable()
+    return _by_name(norm.value**2 if squared else norm.value, view.plan, per)
 
 
 def clip_grad_norm(
@@ -77,10 +73,10 @@ def clip_grad_norm(
         [0.6 0.8] 5.0
     """
     options = Options(per, ord, stacked, include, exclude, nonfinite, specs)
-    plan = options.grouping.plan(grads)
-    limits = Limit(max_norm, "max_norm").per_group(plan, None)
-    clipped, norm = _clip(plan.routing, options, limits, plan.take(grads))
-    return plan.put(grads, clipped), _report(norm, plan, per)
+    view = each_group(options, Measured(grads))
+    limits = Limit(max_norm, "max_norm").per_group(view.plan, None)
+    clipped, (verdict,) = view.clip(lambda *_: limits)
+    return view.finish(clipped), _by_name(verdict.norm.value, view.plan, per)
 
 
 def clip_grad_value(
@@ -131,33 +127,21 @@ def clip_backward(
         [0.5 0.5 0.5 0.5]
     """
     options = Options(per, ord, stacked, include, exclude, nonfinite, specs)
-    plan = options.grouping.plan(x)
-    limits = Limit(max_norm, "max_norm").per_group(plan, None)
-    return plan.put(x, _identity(plan.routing, options, limits, plan.take(x)))
+    plan = options.plan(x)
+
+    @jax.custom_vjp
+    def identity(limits: jax.Array, leaves: list[jax.Array]) -> list[jax.Array]:
+        return leaves
+
+    def backward(limits: jax.Array, grads: list[jax.Array]) -> tuple[None, list[jax.Array]]:
+        view = View(options, plan, Measured(plan.put([None] * len(plan.leaves), grads)))
+        return None, view.clip(lambda *_: limits)[0]
+
+    identity.defvjp(lambda limits, leaves: (leaves, limits), backward)
+    return plan.put(x, identity(Limit(max_norm, "max_norm").per_group(plan, None), plan.take(x)))
 
 
-def _clip(
-    routing: GroupRouting, options: Options, limits: jax.Array, leaves: list[jax.Array]
-) -> tuple[list[jax.Array], Norm]:
-    (norm,) = measure(leaves, routing, options.p)
-    verdict = judge(norm, limits, options.zero_nonfinite)
-    return rescale(leaves, [verdict.factor], routing, options.zero_nonfinite), norm
-
-
-@functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1))
-def _identity(
-    routing: GroupRouting, options: Options, limits: jax.Array, leaves: list[jax.Array]
-) -> list[jax.Array]:
-    return leaves
-
-
-_identity.defvjp(
-    lambda routing, options, limits, leaves: (leaves, limits),
-    lambda routing, options, limits, grads: (None, _clip(routing, options, limits, grads)[0]),
-)
-
-
-def _report(norm: Norm, plan: Plan, per: Per) -> Any:
+def _by_name(norms: jax.Array, plan: Plan, per: Per) -> Any:
     if per is GLOBAL:
-        return norm.value[0]
-    return dict(zip(plan.names, jnp.unstack(norm.value), strict=True)) if plan.groups else {}
+        return norms[0]
+    return dict(zip(plan.names, jnp.unstack(norms), strict=True)) if plan.groups else {}

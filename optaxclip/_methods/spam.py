@@ -9,21 +9,20 @@ import jax.numpy as jnp
 import optax
 from jax.typing import ArrayLike
 
-from optaxclip._arrays.clamp import clamp
-from optaxclip._arrays.roots import safe_hypot, safe_sqrt
-from optaxclip._base import checks
-from optaxclip._base.dtypes import as_float, is_inexact, widen
-from optaxclip._base.paths import flatten, inexact_shapes
-from optaxclip._engine import clip_state
-from optaxclip._engine.bounds import Bounds
-from optaxclip._engine.options import Nonfinite, Options
-from optaxclip._engine.rule import times
-from optaxclip._plan.grouping import GLOBAL
-from optaxclip._plan.leaves import Stacked
-from optaxclip._plan.limits import Limit, LimitLike
-from optaxclip._plan.selection import Selector
+from optaxclip._clip import clip_state
+from optaxclip._clip.elementwise import Bounds, clamp, put_layers
+from optaxclip._clip.rule import times
+from optaxclip._compat.stored import pickled_in
+from optaxclip._tree import checks
+from optaxclip._tree.floats import as_float, is_inexact, safe_hypot, safe_sqrt, widen
+from optaxclip._tree.grouping import GLOBAL, Nonfinite, Options
+from optaxclip._tree.leaves import Stacked
+from optaxclip._tree.limits import Limit, LimitLike
+from optaxclip._tree.paths import flatten, inexact_shapes
+from optaxclip._tree.selection import Selector
 
 
+@pickled_in("_methods.spam")
 class SpamState(NamedTuple):
     spam_steps: jax.Array
     element_rms: Any  # The root of the second moment, whose square may be out of range.
@@ -99,7 +98,7 @@ def spam_clip(
             moments[leaf.path] = _follow(rms, clipped[-1], jnp.isfinite(grad), as_float(decay))
         new = [moments[path] for path in held]
         moved = jax.tree.unflatten(jax.tree.structure(state.element_rms), new)
-        return plan.put_layers(updates, clipped), SpamState(step, moved)
+        return put_layers(plan, updates, clipped), SpamState(step, moved)
 
     return optax.GradientTransformationExtraArgs(init, update)
 

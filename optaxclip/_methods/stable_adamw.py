@@ -9,15 +9,14 @@ import jax.numpy as jnp
 import optax
 from jax.typing import ArrayLike
 
-from optaxclip._arrays.norms import measure
-from optaxclip._arrays.rescale import judge, rescale
-from optaxclip._base import checks
-from optaxclip._base.dtypes import as_float, cast_like, is_inexact, widen
-from optaxclip._base.paths import flatten
-from optaxclip._engine import clip_state
-from optaxclip._engine.options import Options
-from optaxclip._plan.grouping import LEAF
-from optaxclip._plan.leaves import Stacked
+from optaxclip._clip import clip_state
+from optaxclip._clip.driver import View
+from optaxclip._clip.measured import Measured
+from optaxclip._tree import checks
+from optaxclip._tree.floats import as_float, cast_like, is_inexact, widen
+from optaxclip._tree.grouping import LEAF, Options
+from optaxclip._tree.leaves import Stacked
+from optaxclip._tree.paths import flatten
 
 _EPS_ROOT = 1e-30  # Far below any eps. It keeps derivatives finite where a moment is zero.
 
@@ -63,13 +62,13 @@ def stable_adamw(
     adamw = optax.adamw(learning_rate, b1, b2, eps, _EPS_ROOT, None, weight_decay, mask)
 
     def init(params: Any) -> Any:
-        options.grouping.plan(params)
+        options.plan(params)
         return adamw.init(_floats(params))
 
     def update(updates: Any, state: Any, params: Any = None, **extra: Any) -> tuple[Any, Any]:
         clip_state.require_type(state, tuple)
         clip_state.require_type(state[0], optax.ScaleByAdamState)
-        plan = options.grouping.plan(updates)
+        plan = options.plan(updates)
         grads = plan.take(updates)
         weights = plan.put(updates, plan.take_params(params, grads))
         with jax.numpy_dtype_promotion("standard"):  # Optax mixes its count with floats.
@@ -80,9 +79,10 @@ def stable_adamw(
                 / jnp.maximum(jnp.sqrt(moments[leaf.path].real + _EPS_ROOT), eps)
                 for leaf, grad in zip(plan.chosen, grads, strict=True)
             ]
-        (norm,) = measure(ratios, plan.routing, 2.0)
-        verdict = judge(norm, jnp.sqrt(as_float(plan.sizes())), False)
-        shortened = rescale(jax.tree.leaves(steps), [verdict.factor], plan.routing, False)
+        view = View(options, plan, Measured(plan.put(updates, ratios)))
+        shortened, _ = view.clip(
+            lambda *_: jnp.sqrt(as_float(plan.sizes())), jax.tree.leaves(steps)
+        )
         return plan.put(updates, shortened), cast_like(new, state)
 
     return optax.GradientTransformationExtraArgs(init, update)

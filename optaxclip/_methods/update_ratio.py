@@ -9,17 +9,18 @@ import jax.numpy as jnp
 import optax
 from jax.typing import ArrayLike
 
-from optaxclip._base import checks
-from optaxclip._base.dtypes import as_float
-from optaxclip._engine.driver import clipper
-from optaxclip._engine.options import Nonfinite, Options, Ord
-from optaxclip._engine.rule import Measurement, Rule, times
-from optaxclip._plan.grouping import GLOBAL, Per
-from optaxclip._plan.leaves import Stacked
-from optaxclip._plan.limits import LimitLike
-from optaxclip._plan.selection import Selector
+from optaxclip._clip.driver import clipper
+from optaxclip._clip.rule import Measurement, Rule, times
+from optaxclip._compat.stored import pickled_in
+from optaxclip._tree import checks
+from optaxclip._tree.floats import as_float
+from optaxclip._tree.grouping import GLOBAL, Nonfinite, Options, Ord, Per
+from optaxclip._tree.leaves import Stacked
+from optaxclip._tree.limits import LimitLike
+from optaxclip._tree.selection import Selector
 
 
+@pickled_in("_methods.update_ratio")
 class UpdateRatioState(NamedTuple):
     """At the latest finite step."""
 

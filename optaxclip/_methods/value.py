@@ -6,13 +6,11 @@ from typing import Any
 
 import optax
 
-from optaxclip._engine.bounds import Bounds
-from optaxclip._engine.counting import counting
-from optaxclip._engine.options import Nonfinite, Options
-from optaxclip._plan.grouping import GLOBAL
-from optaxclip._plan.leaves import Stacked
-from optaxclip._plan.limits import Limit, LimitLike
-from optaxclip._plan.selection import Selector
+from optaxclip._clip.elementwise import Bounds, counting
+from optaxclip._tree.grouping import GLOBAL, Nonfinite, Options
+from optaxclip._tree.leaves import Stacked
+from optaxclip._tree.limits import Limit, LimitLike
+from optaxclip._tree.selection import Selector
 
 
 def clip_by_value(

@@ -9,24 +9,23 @@ import jax.numpy as jnp
 import optax
 from jax.typing import ArrayLike
 
-from optaxclip._arrays.roots import safe_hypot, safe_sqrt
-from optaxclip._base import checks
-from optaxclip._base.dtypes import as_float
-from optaxclip._engine.averages import catch_up, tiny_std
-from optaxclip._engine.clip_state import keep_rows
-from optaxclip._engine.driver import clipper
-from optaxclip._engine.options import Nonfinite, Options, Ord
-from optaxclip._engine.rule import Measurement, Rule
-from optaxclip._plan.grouping import GLOBAL, Per
-from optaxclip._plan.leaves import Stacked
-from optaxclip._plan.limits import LimitLike
-from optaxclip._plan.selection import Selector
+from optaxclip._clip.clip_state import keep_rows
+from optaxclip._clip.driver import clipper
+from optaxclip._clip.rule import Measurement, Rule, catch_up, tiny_std
+from optaxclip._compat.stored import pack, pickled_in, unpack
+from optaxclip._tree import checks
+from optaxclip._tree.floats import as_float, safe_hypot, safe_sqrt
+from optaxclip._tree.grouping import GLOBAL, Nonfinite, Options, Ord, Per
+from optaxclip._tree.leaves import Stacked
+from optaxclip._tree.limits import LimitLike
+from optaxclip._tree.selection import Selector
 
 Mode = Literal["reciprocal", "mean", "max"]
 
 
+@pickled_in("_rules.zclip")
 class ZClipState(NamedTuple):
-    norm_mean: jax.Array  # Negated while it is catching up.
+    norm_mean: jax.Array  # Packed with whether it is catching up.
     norm_std: jax.Array  # Not the variance, which overflows for norms above 1e19.
     norms_seen: jax.Array
 
@@ -88,7 +87,8 @@ def zclip(
         m: Measurement, state: ZClipState, max_norm: jax.Array
     ) -> tuple[jax.Array, ZClipState]:
         stored, std, seen = (as_float(field) for field in state)
-        mean, z0, warming = jnp.abs(stored), as_float(z_threshold), seen < as_float(warmup)
+        mean, was_behind = unpack(stored)
+        z0, warming = as_float(z_threshold), seen < as_float(warmup)
         sigma = jnp.maximum(std, as_float(std_floor) * mean)
         threshold = jnp.where(warming, jnp.inf, mean + z0 * (sigma + tiny_std(mean)))
         spike = m.norm > threshold
@@ -102,8 +102,9 @@ def zclip(
         # Welford's update gives the warm-up its population variance.
         deviation = jnp.where(warming, safe_sqrt(1 - weight) * (x - mean), x - new_mean)
         new_std = safe_hypot(safe_sqrt(1 - weight) * std, safe_sqrt(weight) * deviation)
-        lift, count = catch_up(m, stored, ~warming), optax.safe_increment(state.norms_seen)
-        new = ZClipState(lift * new_mean, jnp.abs(lift) * new_std, count)
+        lift, behind = catch_up(m, mean, was_behind, ~warming)
+        count = optax.safe_increment(state.norms_seen)
+        new = ZClipState(pack(lift * new_mean, behind), lift * new_std, count)
         return jnp.minimum(limit, max_norm), keep_rows(m.norm > 0, new, state)
 
     options = Options(per, ord, stacked, include, exclude, nonfinite, specs, name)

@@ -9,19 +9,19 @@ import optax
 
 from optaxclip._methods.adagc import adagc
 from optaxclip._methods.agc import adaptive_grad_clip
-from optaxclip._methods.autoclip import autoclip
-from optaxclip._methods.block_rms import clip_by_block_rms
-from optaxclip._methods.global_norm import clip_by_global_norm
-from optaxclip._methods.leaf_norm import clip_by_leaf_norm
-from optaxclip._methods.median import clip_by_median
+from optaxclip._methods.fixed import (
+    clip_by_block_rms,
+    clip_by_global_norm,
+    clip_by_leaf_norm,
+    clip_by_subtree_norm,
+)
 from optaxclip._methods.per_example import clip_per_example
 from optaxclip._methods.qk import qk_clip
-from optaxclip._methods.rolling_std import clip_by_rolling_std
 from optaxclip._methods.spam import spam_clip
 from optaxclip._methods.spectral import soft_spectral_clip
-from optaxclip._methods.subtree_norm import clip_by_subtree_norm
 from optaxclip._methods.update_ratio import clip_by_update_ratio
 from optaxclip._methods.value import clip, clip_by_value
+from optaxclip._methods.windowed import autoclip, clip_by_median, clip_by_rolling_std
 from optaxclip._methods.zclip import zclip
 from optaxclip._settings import foreign, values
 

@@ -2,9 +2,9 @@
 
 from typing import Any, NamedTuple
 
-from optaxclip._base import checks
-from optaxclip._plan.limits import Limit
 from optaxclip._settings.values import is_off, number, word
+from optaxclip._tree import checks
+from optaxclip._tree.limits import Limit
 
 _LIMIT_OF = {"norm": "max_norm", "leaf_norm": "max_norm", "value": "max_value", "agc": "clipping"}
 _NORM_OR_VALUE = {"norm": "norm", "value": "value"}

@@ -7,8 +7,8 @@ from typing import Any
 
 import optax
 
-from optaxclip._base.containers import plain
-from optaxclip._plan.grouping import Preset
+from optaxclip._tree.checks import plain
+from optaxclip._tree.grouping import Preset
 
 _NULL = ("none", "null")
 _VERBATIM = ("name", "specs", "weight_by")

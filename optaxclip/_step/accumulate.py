@@ -11,14 +11,16 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
-from optaxclip._base.dtypes import as_float, cast_like, is_inexact, widen
-from optaxclip._base.paths import inexact_shapes, show
-from optaxclip._engine import clip_state
-from optaxclip._plan.plan import Plan
+from optaxclip._clip import clip_state
+from optaxclip._compat.stored import pickled_in
+from optaxclip._tree.floats import as_float, cast_like, is_inexact, widen
+from optaxclip._tree.paths import inexact_shapes, show
+from optaxclip._tree.plan import Plan
 
 Every = int | Callable[[jax.Array], ArrayLike]
 
 
+@pickled_in("_accumulate")
 class AccumulateState(NamedTuple):
     """Between windows, `mini_step` is 0 and the means are unused.
 
@@ -33,6 +35,7 @@ class AccumulateState(NamedTuple):
     inner_opt_state: Any
 
 
+@pickled_in("_step.accumulate")
 class WeightedState(NamedTuple):
     """The same, with the total weight of the open window."""
 

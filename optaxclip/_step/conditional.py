@@ -6,7 +6,7 @@ and derivatives.
 """
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
@@ -14,10 +14,18 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from optaxclip._arrays import mesh
-from optaxclip._base import checks
-from optaxclip._base.dtypes import cast_like, is_inexact
-from optaxclip._step.program import Program, trace
+from optaxclip._compat import versions
+from optaxclip._tree import checks, mesh
+from optaxclip._tree.floats import cast_like, is_inexact
+
+if versions.NEEDS_EDITOR:
+    from optaxclip._compat.editor import Editor
+
+_COSTLY = {
+    *("while", "scan", "pure_callback", "ffi_call", "pallas_call"),
+    *("dot_general", "ragged_dot_general", "conv_general_dilated", "fft"),
+    *("cholesky", "eig", "eigh", "lu", "qr", "schur", "svd", "triangular_solve"),
+}
 
 
 def update_if(go: jax.Array, update: Callable[[], tuple[Any, Any]], state: Any) -> tuple[Any, Any]:
@@ -29,54 +37,88 @@ def update_if(go: jax.Array, update: Callable[[], tuple[Any, Any]], state: Any) 
 
     if not checks.is_traced(go):
         new_state, updates = run() if go else _idle(jax.jit(run), state)
-        return updates, new_state
-    program, inputs = trace(run)
     # What is selected away may be NaN, which would set off jax_debug_nans.
-    select = program.is_cheap() and not jax.debug_nans.value
-    new_state, updates = (_select if select else _branch)(go, program, inputs, state)
+    elif (program := _Program(run)).is_cheap and not jax.debug_nans.value:
+        new_state, updates = _select(go, program, state)
+    else:
+        jitted = jax.jit(program.run)
+        new_state, updates = lax.cond(go, jitted, lambda: _idle(jitted, state))
     return updates, new_state
 
 
-def _branch(go: jax.Array, program: Program, inputs: list[Any], state: Any) -> tuple[Any, Any]:
-    run = jax.jit(lambda: program.run(inputs))
-    return lax.cond(go, run, lambda: _idle(run, state))
+def tentatively(attempt: Callable[[], tuple[jax.Array, Any]]) -> tuple[jax.Array, Any]:
+    """`attempt()`, which returns `go` and a result. It has no derivative unless `go`.
 
-
-def _idle(run: Any, state: Any) -> tuple[Any, Any]:
-    """The zeros have the types of the optimizer's updates, which can differ from the gradients'."""
-    new_state, updates = run.eval_shape()
-    return jax.tree.map(mesh.varying_like, state, new_state), jax.tree.map(_zeros, updates)
-
-
-def _zeros(like: jax.ShapeDtypeStruct) -> Any:
-    if like.dtype == jax.dtypes.float0:
-        return np.zeros(like.shape, like.dtype)
-    return mesh.varying_like(jnp.zeros_like(like), like)
-
-
-def _select(go: jax.Array, program: Program, inputs: list[Any], state: Any) -> tuple[Any, Any]:
-    """Chooses between each old and new array of the state as soon as the new one exists.
-
-    The updates are then computed from the choice, so nothing else reads the old array, and XLA can
-    overwrite it. Choosing at the end would cost a copy of the state.
+    This is for work that must come before the decision, because the decision rests on it.
     """
-    olds, structure = jax.tree.flatten(state)
-    chosen = {}
+    if not checks.is_traced(jnp.logical_not(False)):  # Outside jit, Python can discard the result.
+        go, result = attempt()
+        if not checks.is_traced(go):
+            return go, result
+    program = _Program(attempt)
+    if program.has_effects:
+        return program.run()
+    if not program.is_open:
+        return lax.cond(program.run()[0], program.run, lambda: lax.stop_gradient(program.run()))
+    # This first run matters to derivatives only. Without them, XLA removes it.
+    go, _ = program.run_on(lax.stop_gradient(program.inputs))
+    return program.run_on(_gate(go, program.inputs))
 
-    def choose_early(position: int, new: jax.Array) -> jax.Array:
-        chosen[position] = choice = jnp.where(go, new, olds[position])
-        return _gate(go, choice) if jax.typeof(choice) == jax.typeof(new) else new
+
+class _Program:
+    """A function of no arguments, traced once. Its `inputs` are the arrays that it closes over.
+
+    Looking into it only saves time. If JAX no longer lets us, it is not open, and gets a branch.
+    """
+
+    run_on: Callable[[Any], Any]
+
+    def __init__(self, function: Callable[[], Any]):
+        self.editor = Editor(function) if versions.NEEDS_EDITOR else None
+        jitted = jax.jit(function)
+        traced: Any = self.editor or jitted.trace()
+        try:
+            self.inputs, self.run_on = (
+                (traced.inputs, traced.run) if self.editor else traced.closure_convert()
+            )
+            # JAX counts a collective as an effect, but it leaves no trace.
+            effects = {type(x).__name__ for x in traced.jaxpr.effects} - {"NamedAxisEffect"}
+            self.is_open, self.has_effects = True, bool(effects)
+            # Whether running it in vain costs a few passes over memory, and cannot be noticed.
+            self.is_cheap = not effects and _COSTLY.isdisjoint(_primitives(traced.jaxpr))
+        except (AttributeError, TypeError, ValueError):
+            self.inputs, self.run_on = [], lambda _: jitted()
+            self.is_open = self.has_effects = self.is_cheap = False
+
+    def run(self) -> Any:
+        return self.run_on(self.inputs)
+
+
+def _primitives(jaxpr: Any) -> Iterator[str]:
+    for equation in jaxpr.eqns:
+        yield equation.primitive.name
+        for value in equation.params.values():
+            for inner in value if isinstance(value, tuple) else (value,):
+                if hasattr(inner, "eqns"):
+                    yield from _primitives(inner)
+
+
+def _select(go: jax.Array, program: _Program, state: Any) -> tuple[Any, Any]:
+    olds, structure = jax.tree.flatten(state)
+
+    def choose(position: int, new: jax.Array) -> jax.Array:
+        return jnp.where(go, new, olds[position])
 
     def or_zero(update: Any) -> Any:
         is_float0 = jax.typeof(update).dtype == jax.dtypes.float0
         return update if is_float0 else jnp.where(go, update, jnp.zeros_like(update))
 
-    edits = {i: functools.partial(choose_early, i) for i, x in enumerate(olds) if np.size(x) > 1}
-    new_state, updates = program.run(_gate(go, inputs), edits)
-    leaves = [
-        chosen[position] if position in chosen else jnp.where(go, new, olds[position])
-        for position, new in enumerate(jax.tree.leaves(new_state))
-    ]
+    inputs = _gate(go, program.inputs)
+    if program.editor:
+        leaves, updates = program.editor.run_choosing(inputs, choose, functools.partial(_gate, go))
+    else:
+        new_state, updates = program.run_on(inputs)
+        leaves = [choose(*entry) for entry in enumerate(jax.tree.leaves(new_state))]
     return jax.tree.unflatten(structure, leaves), jax.tree.map(or_zero, updates)
 
 
@@ -91,18 +133,13 @@ def _gate(go: jax.Array, tree: Any) -> Any:
     return jax.tree.map(gate, tree)
 
 
-def tentatively(attempt: Callable[[], tuple[jax.Array, Any]]) -> tuple[jax.Array, Any]:
-    """`attempt()`, which returns `go` and a result. It has no derivative unless `go`.
+def _idle(run: Any, state: Any) -> tuple[Any, Any]:
+    """The zeros have the types of the optimizer's updates, which can differ from the gradients'."""
+    new_state, updates = run.eval_shape()
+    return jax.tree.map(versions.varying_like, state, new_state), jax.tree.map(_zeros, updates)
 
-    This is for work that must come before the decision, because the decision rests on it.
-    """
-    if not checks.is_traced(jnp.logical_not(False)):  # Outside jit, Python can discard the result.
-        go, result = attempt()
-        if not checks.is_traced(go):
-            return go, result
-    program, inputs = trace(attempt)
-    if not program.has_effects():
-        # This first run matters to derivatives only. Without them, XLA removes it.
-        go, _ = program.run(lax.stop_gradient(inputs))
-        inputs = _gate(go, inputs)
-    return program.run(inputs)
+
+def _zeros(like: jax.ShapeDtypeStruct) -> Any:
+    if like.dtype == jax.dtypes.float0:
+        return np.zeros(like.shape, like.dtype)
+    return versions.varying_like(jnp.zeros_like(like), like)

@@ -1,24 +1,45 @@
-"""Skipping a step whose gradient or loss is not to be trusted."""
+"""The guard: skipping a step whose gradient or loss is not to be trusted."""
 
 from __future__ import annotations
 
-from typing import Any
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 import optax
 from jax import lax
 from jax.typing import ArrayLike
 
-from optaxclip._arrays.norms import measure
-from optaxclip._base import checks
-from optaxclip._engine.options import Options, Ord
-from optaxclip._plan.limits import OneLimit
-from optaxclip._plan.selection import Selector
-from optaxclip._step import overflow
-from optaxclip._step.clipped import is_clipper_state
-from optaxclip._step.conditional import update_if
-from optaxclip._step.judge import Judge, SkipState
+from optaxclip._clip import clip_state, windows
+from optaxclip._clip.clip_state import ClipState
+from optaxclip._clip.elementwise import ClipByValueState
+from optaxclip._clip.measured import Measured
+from optaxclip._clip.windows import Window
+from optaxclip._compat.stored import pickled_in
+from optaxclip._step.conditional import tentatively, update_if
 from optaxclip._step.keywords import Call, spell_checker
+from optaxclip._tree import checks, mesh
+from optaxclip._tree.floats import as_float, cast_like, is_inexact, widen, widest_real
+from optaxclip._tree.grouping import Options, Ord
+from optaxclip._tree.limits import Limit, OneLimit
+from optaxclip._tree.plan import Plan
+from optaxclip._tree.selection import Selector
+
+_NORMS_FOR_A_MEDIAN = 5
+
+
+@pickled_in("_skip")
+class SkipState(NamedTuple):
+    prefix: dict[str, tuple[()]]
+    signature: jax.Array
+    last_norm: jax.Array  # Finite if and only if the gradient was.
+    steps_seen: jax.Array
+    skipped_steps: jax.Array
+    consecutive_skips: jax.Array
+    history: Window | None  # Row 0 holds norms and row 1 losses. None without `sigma` or `ratio`.
+    inner_state: Any
 
 
 def skip_bad_steps(
@@ -63,39 +84,166 @@ def skip_bad_steps(
     """
     checks.transformation(inner, "inner")
     wrapped = optax.with_extra_args_support(inner)
-    judge = Judge(name, max_norm, sigma, ratio, window)
+    guard = Guard(name, max_norm, sigma, ratio, window)
     options = Options(ord=ord, include=include, exclude=exclude, specs=specs)
     check_spelling = spell_checker(["value", "skip"], inner)
 
     def init(params: Any) -> SkipState:
-        options.grouping.plan(params)
-        return judge.init(wrapped.init(params))
+        options.plan(params)
+        return guard.init(wrapped.init(params))
 
     def update(
         updates: Any, state: SkipState, params: Any = None, **extra: Any
     ) -> tuple[Any, SkipState]:
-        judge.check(state)
+        guard.check(state)
         check_spelling(extra)
-        plan = options.grouping.plan(updates)
-        call, grads = Call(plan, updates), lax.stop_gradient(plan.take(updates))
+        plan, grads = options.plan(updates), Measured(updates)
+        call = Call(plan, updates)
         loss, void = call.loss(extra.get("value")), call.flag(extra.pop("skip", None), "skip")
         clips = any(map(is_clipper_state, jax.tree.leaves(state.inner_state, is_clipper_state)))
-        # XLA merges the sums with those of a clipper in `inner`, if they are the same.
-        (whole,) = measure(grads, plan.routing, options.p)
-        norm = whole.saturated[0]
-        unsafe: Any = False
-        if not clips:
-            unsafe = (
-                overflow.norm_overflows(norm, grads)
-                if options.p == 2
-                else overflow.tree_overflows(grads, plan.mesh_axes)
-            )
-        go, judged = judge.decide(state, plan, norm, loss, void, unsafe)
-        updates, inner_state = update_if(
-            go,
-            lambda: wrapped.update(updates, state.inner_state, params, **extra),
-            state.inner_state,
-        )
-        return updates, judged._replace(inner_state=inner_state)
+        unsafe = False if clips else norm_overflows(grads.norm(plan), plan.chosen)
+
+        def optimize(_: None) -> tuple[Any, Any]:
+            return wrapped.update(updates, state.inner_state, params, **extra)
+
+        sighting = Sighting(plan, grads.norm(plan, options.p), loss, void)
+        return guard.step(state, sighting, lambda: (None, unsafe), optimize)
 
     return optax.GradientTransformationExtraArgs(init, update)
+
+
+class Sighting(NamedTuple):
+    """What a guard is shown of one call."""
+
+    plan: Plan
+    norm: jax.Array
+    loss: jax.Array | None
+    void: jax.Array  # Whether to skip it whatever its norm, and keep it out of the history.
+
+
+class Guard:
+    """`spelling` gives the names under which the user passed `max_norm`, `sigma` and `ratio`."""
+
+    def __init__(
+        self,
+        name: str,
+        max_norm: OneLimit = None,
+        sigma: ArrayLike | None = None,
+        ratio: ArrayLike | None = None,
+        window: int = 128,
+        spelling: tuple[str, str, str] = ("max_norm", "sigma", "ratio"),
+    ):
+        checks.metric_name(name)
+        self._limit = Limit(max_norm, spelling[0])
+        self._limit.require_single("a step is skipped as a whole")
+        checks.step_count(window, "window", 2)
+        if sigma is not None:
+            checks.in_range(sigma, spelling[1], 0)
+        if ratio is not None:
+            checks.in_range(ratio, spelling[2], 1)
+        self._name, self._sigma, self._ratio = name, sigma, ratio
+        self._window = 0
+        if sigma is not None or ratio is not None:
+            least = 2 if ratio is None else _NORMS_FOR_A_MEDIAN
+            self._window = checks.integer(window, "window", least)
+
+    def _first_history(self) -> Window | None:
+        return windows.empty(2, self._window) if self._window else None
+
+    def init(self, inner_state: Any) -> SkipState:
+        return SkipState(
+            prefix=clip_state.store_prefix(self._name),
+            signature=clip_state.signature(self._name),
+            last_norm=jnp.zeros((), float),
+            steps_seen=jnp.zeros((), jnp.int32),
+            skipped_steps=jnp.zeros((), jnp.int32),
+            consecutive_skips=jnp.zeros((), jnp.int32),
+            history=self._first_history(),
+            inner_state=inner_state,
+        )
+
+    def check(self, state: Any) -> None:
+        clip_state.require_type(state, SkipState)
+        expected = jax.eval_shape(self._first_history)
+        if clip_state.outline(state.history) != clip_state.outline(expected):
+            raise clip_state.foreign_state("it was made with another `sigma`, `ratio` or `window`")
+
+    def step(
+        self,
+        state: SkipState,
+        seen: Sighting,
+        prepare: Callable[[], tuple[Any, Any]],
+        optimize: Callable[[Any], tuple[Any, Any]],
+    ) -> tuple[Any, SkipState]:
+        """The updates and the new state, of a step that is taken or skipped.
+
+        `prepare()` gives what to hand to `optimize`, and whether that is unsafe. `optimize` gives
+        the updates and the new inner state.
+        """
+
+        def attempt() -> tuple[jax.Array, Any]:
+            handed, unsafe = prepare()
+            go, judged = self.decide(state, seen, unsafe)
+            return go, (handed, judged)
+
+        go, (handed, judged) = tentatively(attempt)
+        updates, inner_state = update_if(go, lambda: optimize(handed), state.inner_state)
+        return updates, judged._replace(inner_state=inner_state)
+
+    def decide(
+        self, state: SkipState, seen: Sighting, unsafe: Any = False
+    ) -> tuple[jax.Array, SkipState]:
+        """Whether to step, and the new state, with `inner_state` left empty."""
+        plan, norm, loss, void = seen._replace(norm=as_float(seen.norm))
+        values = jnp.stack([norm, lax.stop_gradient(as_float(0 if loss is None else loss))])
+        finite = jnp.isfinite(values)
+        allowed = norm <= self._limit.per_group(plan, state.steps_seen)[0]
+        skip = void | unsafe | ~finite.all() | ~allowed
+        history = state.history
+        if history is not None:
+            watched = jnp.array([True, loss is not None])
+            skip |= (watched & self._outliers(values, history)).any()
+            # A run of empty steps would make the next real one look like a spike.
+            history = windows.push(history, values, watched & finite & ~void & (norm != 0))
+        return ~skip, state._replace(
+            last_norm=cast_like(norm, state.last_norm),
+            steps_seen=optax.safe_increment(state.steps_seen),
+            skipped_steps=clip_state.count_if(state.skipped_steps, skip),
+            consecutive_skips=jnp.where(skip, optax.safe_increment(state.consecutive_skips), 0),
+            history=history,
+            inner_state=None,
+        )
+
+    def _outliers(self, values: jax.Array, history: Window) -> jax.Array:
+        """For the norm and the loss."""
+        found = jnp.zeros(2, bool)
+        if self._sigma is not None:
+            mean, std = windows.mean_and_std(history, ddof=1)
+            ready = history.filled >= max(2, self._window // 2) - 1
+            found |= ready & (values > mean + as_float(self._sigma) * std)
+        if self._ratio is not None:
+            ready = jnp.array([True, False]) & (history.filled >= _NORMS_FOR_A_MEDIAN)
+            found |= ready & ~(values <= as_float(self._ratio) * windows.lower_median(history))
+        return found
+
+
+def is_clipper_state(state: Any) -> bool:
+    return isinstance(state, ClipState | ClipByValueState)
+
+
+def norm_overflows(norm: jax.Array, leaves: list[Any]) -> jax.Array:
+    """Whether an optimizer cannot square `leaves`, from their L2 `norm`. True for NaN as well.
+
+    Adam never recovers from an infinite square.
+    """
+    largest = min((float(jnp.finfo(widest_real([x])).max) for x in leaves), default=math.inf)
+    return ~(norm <= math.sqrt(largest))
+
+
+def tree_overflows(tree: Any, split_over: mesh.Axes) -> jax.Array:
+    """The same, at the cost of a pass over `tree`."""
+    leaves = [lax.stop_gradient(widen(x)) for x in jax.tree.leaves(tree) if is_inexact(x)]
+    dtype = widest_real(leaves)
+    squares = [jnp.sum((x * x.conj()).real).astype(dtype) for x in leaves]
+    total = mesh.psum(jnp.array(squares, dtype).sum(), split_over)
+    return norm_overflows(jnp.sqrt(total), leaves)

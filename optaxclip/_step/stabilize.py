@@ -5,22 +5,20 @@ from __future__ import annotations
 import functools
 from typing import Any
 
-import jax
 import optax
 from jax.typing import ArrayLike
 
-from optaxclip._arrays import xla
-from optaxclip._base import checks
-from optaxclip._methods.global_norm import clip_by_global_norm
-from optaxclip._methods.median import clip_by_median
+from optaxclip._compat import xla
+from optaxclip._methods.fixed import clip_by_global_norm
 from optaxclip._methods.update_ratio import clip_by_update_ratio
-from optaxclip._plan.grouping import GLOBAL, Per
-from optaxclip._plan.leaves import Stacked
-from optaxclip._plan.limits import OneLimit
-from optaxclip._plan.selection import Selector
+from optaxclip._methods.windowed import clip_by_median
 from optaxclip._step.accumulate import Every
-from optaxclip._step.assemble import choose_monitor, with_clipping
-from optaxclip._step.clipped import optimizer_state
+from optaxclip._step.step import choose_monitor, optimizer_state, with_clipping
+from optaxclip._tree import checks, mesh
+from optaxclip._tree.grouping import GLOBAL, Options, Per
+from optaxclip._tree.leaves import Stacked
+from optaxclip._tree.limits import OneLimit
+from optaxclip._tree.selection import Selector
 
 # Smaller models, such as adapters, must move far for their size. See docs/study.md.
 MIN_PARAM_NORM = 30.0
@@ -84,7 +82,7 @@ def stabilize(
             max_change, min_param_norm=MIN_PARAM_NORM, allow_growth=True, **shared
         )
     return with_clipping(
-        _capped(optimizer, cap),
+        _capped(optimizer, cap, Options(exclude=exclude, specs=specs)),
         clip_by_median(spike_ratio, per=per, stacked=stacked, specs=specs),
         accumulate=accumulate,
         weight_by=weight_by,
@@ -98,7 +96,9 @@ def stabilize(
     )
 
 
-def _capped(optimizer: optax.GradientTransformation, cap: Any) -> optax.GradientTransformation:
+def _capped(
+    optimizer: optax.GradientTransformation, cap: Any, capped: Options
+) -> optax.GradientTransformation:
     """`optax.chain(optimizer, cap)`, which stores one copy of the updates and not two."""
 
     def init(params: Any) -> tuple[Any, Any]:
@@ -109,10 +109,9 @@ def _capped(optimizer: optax.GradientTransformation, cap: Any) -> optax.Gradient
         own, last = state
         inner = optax.with_extra_args_support(optimizer)
         steps, own = inner.update(updates, own, params, **extra)
-        # A leaf that was passed through may hold subnormal numbers. Arithmetic leaves none.
-        plan, passed = cap.options.grouping.plan(steps), set(map(id, jax.tree.leaves(updates)))
-        stored = [x if id(x) in passed else xla.stored_once(x) for x in plan.take(steps)]
-        updates, last = cap.update(plan.put(steps, stored), last, params)
+        plan = capped.plan(steps)
+        steps = plan.put(steps, [xla.stored_once(x, mesh.is_on_mesh(x)) for x in plan.take(steps)])
+        updates, last = cap.update(steps, last, params)
         return updates, (own, last)
 
     return optax.GradientTransformationExtraArgs(init, update)

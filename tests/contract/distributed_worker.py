@@ -1,4 +1,4 @@
-"""One of the two processes of test_processes.py: `distributed_worker.py PORT RANK`."""
+"""One of the two processes of test_processes.py: `distributed_worker.py PORT RANK NAME...`."""
 
 import sys
 
@@ -12,7 +12,7 @@ from catalog import CATALOG, make_params
 from helpers import NAN, close, run
 
 
-def main(port, rank):
+def main(port, rank, names):
     jax.config.update("jax_platforms", "cpu")
     jax.config.update("jax_num_cpu_devices", 4)
     address = f"127.0.0.1:{port}"
@@ -20,9 +20,9 @@ def main(port, rank):
         address, 2, rank, coordinator_bind_address=address, cluster_detection_method="deactivate"
     )
     mesh = jax.make_mesh((8,), ("x",), (AxisType.Auto,))
-    for entry in CATALOG.values():
-        check(entry, mesh)
-    print(f"{len(CATALOG)} transformations agree", flush=True)
+    for name in names:
+        check(CATALOG[name], mesh)
+    print(f"{len(names)} transformations agree", flush=True)
     jax.distributed.shutdown()
 
 
@@ -63,4 +63,4 @@ def check(entry, mesh):
 
 
 if __name__ == "__main__":
-    main(int(sys.argv[1]), int(sys.argv[2]))
+    main(int(sys.argv[1]), int(sys.argv[2]), sys.argv[3:])

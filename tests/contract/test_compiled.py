@@ -6,15 +6,18 @@ import jax
 import jax.numpy as jnp
 import optax
 import pytest
+from jax import P
 
 import optaxclip as oc
 import trees
 from helpers import lowered, lowered_step, needs_fused_sums, slow
+from meshes import on_shards
 
 pytestmark = [pytest.mark.full_compiler, pytest.mark.usefixtures("standard_promotion")]
+on_a_cpu = pytest.mark.skipif(jax.default_backend() != "cpu", reason="describes XLA's CPU backend")
 
 
-@pytest.mark.skipif(jax.default_backend() != "cpu", reason="describes XLA's CPU backend")
+@on_a_cpu
 @needs_fused_sums
 @pytest.mark.parametrize("dtype", [jnp.float32, jnp.bfloat16])
 @pytest.mark.parametrize("clipper", [oc.clip_by_global_norm(1.0), oc.zclip(per="blocks_*")])
@@ -23,12 +26,13 @@ def test_no_copy_of_the_gradients_is_stored(clipper, dtype):
     assert compiled.memory_analysis().temp_size_in_bytes < 1e6  # The gradients take 30 MB or more.
 
 
-@pytest.mark.skipif(jax.default_backend() != "cpu", reason="describes XLA's CPU backend")
+@on_a_cpu
 @needs_fused_sums
 @pytest.mark.parametrize(
     ("options", "dtype", "extra"),
     [
         ({}, jnp.float32, {}),
+        ({"clipper": None}, jnp.float32, {}),
         ({"accumulate": 4}, jnp.float32, {}),
         ({"exclude": "a"}, jnp.float32, {}),
         slow({"skip_ratio": 9}, jnp.bfloat16, {"loss_scale": 8.0, "skip": False}),
@@ -36,21 +40,30 @@ def test_no_copy_of_the_gradients_is_stored(clipper, dtype):
     ],
 )
 def test_a_guarded_step_stores_no_copy(options, dtype, extra):
-    tx = oc.with_clipping(optax.adamw(1e-3), 1.0, **options)
+    tx = oc.with_clipping(optax.adamw(1e-3), **{"clipper": 1.0} | options)
     compiled = lowered_step(tx, dict.fromkeys("abcd", (512, 512)), dtype, **extra).compile()
     assert compiled.memory_analysis().temp_size_in_bytes < 1e5  # A leaf takes 5e5 or more.
 
 
-@pytest.mark.skipif(jax.default_backend() != "cpu", reason="describes XLA's CPU backend")
-def test_on_any_jax_it_stores_no_more_than_optax():
-    ours, theirs = (
-        lowered(library.clip_by_global_norm(1.0), dict.fromkeys("abcd", (512, 512))).compile()
-        for library in (oc, optax)
-    )
-    assert (
-        ours.memory_analysis().temp_size_in_bytes
-        < theirs.memory_analysis().temp_size_in_bytes + 1e4
-    )
+@on_a_cpu
+@needs_fused_sums
+def test_a_sharded_guard_stores_no_copy():
+    tx, x = oc.skip_bad_steps(optax.adam(1e-3), specs=P("x")), jnp.ones((2048, 512))
+    specs = jax.tree.map(lambda leaf: P("x") if leaf.ndim == 2 else P(), tx.init(x))
+
+    def step(params, state, grads):
+        updates, state = tx.update(grads, state)
+        return params + updates, state
+
+    sharded = on_shards(step, (P("x"), specs, P("x")), (P("x"), specs))
+    compiled = jax.jit(sharded, donate_argnums=(0, 1)).lower(x, tx.init(x), x).compile()
+    assert compiled.memory_analysis().temp_size_in_bytes < 1e5
+
+
+@on_a_cpu
+def test_on_any_jax_it_stores_at_most_the_squares():
+    compiled = lowered(oc.clip_by_global_norm(1.0), dict.fromkeys("abcd", (512, 512))).compile()
+    assert compiled.memory_analysis().temp_size_in_bytes < 4 * 512**2 * 8 + 1e4
 
 
 def reads(compiled):
@@ -65,7 +78,7 @@ def test_the_guard_adds_no_pass_to_the_clippers():
     assert 0 < reads(guarded.compile()) == reads(lowered(clipper, shapes).compile())
 
 
-@pytest.mark.skipif(jax.default_backend() != "cpu", reason="describes XLA's CPU backend")
+@on_a_cpu
 @pytest.mark.parametrize(
     ("make", "dtype"),
     [

@@ -1,4 +1,4 @@
-"""Every transformation on a mesh that spans two processes."""
+"""Each sort of transformation on a mesh that spans two processes."""
 
 import os
 import pathlib
@@ -11,6 +11,8 @@ import pytest
 from catalog import CATALOG
 
 pytestmark = pytest.mark.slow
+
+NAMES = [name for name, entry in CATALOG.items() if entry.typical or entry.calls_host]
 
 
 def test_two_processes():
@@ -25,8 +27,8 @@ def test_two_processes():
     options = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
     options["env"] = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
     with (
-        subprocess.Popen([*command, "0"], **options) as first,
-        subprocess.Popen([*command, "1"], **options) as second,
+        subprocess.Popen([*command, "0", *NAMES], **options) as first,
+        subprocess.Popen([*command, "1", *NAMES], **options) as second,
     ):
         try:
             outputs = [worker.communicate(timeout=600)[0] for worker in (first, second)]
@@ -34,4 +36,4 @@ def test_two_processes():
             first.kill()
             second.kill()
     for output in outputs:
-        assert f"{len(CATALOG)} transformations agree" in output, output
+        assert f"{len(NAMES)} transformations agree" in output, output

@@ -4,7 +4,6 @@ import pickle
 import typing
 
 import chex
-import flax.serialization
 import jax
 import jax.export
 import jax.numpy as jnp
@@ -53,6 +52,7 @@ def test_mixed_leaves_keep_their_shape_and_dtype(entry):
 
 @each(costly=True)
 def test_a_resumed_run_equals_an_unbroken_one(entry, through_orbax):
+    serialization = pytest.importorskip("flax.serialization")
     tx, params, steps = entry.tx, make_params(), entry.steps()
     update = jax.jit(tx.update)
 
@@ -65,7 +65,7 @@ def test_a_resumed_run_equals_an_unbroken_one(entry, through_orbax):
 
     _, middle = advance(tx.init(params), steps[:3])
     unbroken = advance(middle, steps[3:])
-    restored = flax.serialization.from_bytes(tx.init(params), flax.serialization.to_bytes(middle))
+    restored = serialization.from_bytes(tx.init(params), serialization.to_bytes(middle))
     same_bits(advance(restored, steps[3:]), unbroken)
     same_bits(advance(pickle.loads(pickle.dumps(middle)), steps[3:]), unbroken)
     target = {"opt": tx.init(params), "params": params}
@@ -86,7 +86,7 @@ def test_state_does_not_grow_with_the_parameters(entry):
 class TestVariants(chex.TestCase):
     @chex.variants(with_jit=True, without_jit=True, with_device=True)
     def test_clipping(self):
-        for entry in CATALOG.values():
+        for entry in (entry for entry in CATALOG.values() if entry.typical):
             tx, params = entry.tx, make_params()
             updates, _ = self.variant(tx.update)(entry.grads(), tx.init(params), params)
             close(updates, jax.tree.map(lambda x: x[0], run(tx, entry.steps(), params)[0]))

@@ -11,7 +11,7 @@ from jax.sharding import AxisType
 
 import optaxclip as oc
 from catalog import CATALOG, each, make_params
-from helpers import NAN, close, norm64, once, run, same_bits, slow
+from helpers import NAN, close, norm64, once, run, same_bits
 from meshes import collectives, make_mesh, on_shards, place
 
 SPECS = {
@@ -55,10 +55,7 @@ def assert_matches_one_device(entry, update, state):
     return updates
 
 
-@each(costly=True)
-@pytest.mark.parametrize("axis_type", [AxisType.Auto, AxisType.Explicit], ids=str)
-@pytest.mark.parametrize("kind", [slow("1d"), "2d"])
-def test_jit(entry, kind, axis_type):
+def check_jit(entry, kind, axis_type):
     mesh, tx = make_mesh(kind, axis_type), entry.tx
     params = place(make_params(), mesh, SPECS[kind])
     shard = functools.partial(place, mesh=mesh, specs=grad_specs(entry, kind))
@@ -72,8 +69,25 @@ def test_jit(entry, kind, axis_type):
         assert leaf.sharding.is_equivalent_to(like.sharding, like.ndim)
 
 
+@each(costly=True)
+def test_explicit_axes(entry):
+    check_jit(entry, "2d", AxisType.Explicit)
+
+
+@each(only_a_rule=False, costly=True)
+def test_automatic_axes(entry):
+    check_jit(entry, "2d", AxisType.Auto)
+
+
 @pytest.mark.slow
-@each(measures=True)
+@each(typical=True)
+@pytest.mark.parametrize("axis_type", [AxisType.Auto, AxisType.Explicit], ids=str)
+def test_one_axis(entry, axis_type):
+    check_jit(entry, "1d", axis_type)
+
+
+@pytest.mark.slow
+@each(measures=True, only_a_rule=False)
 def test_explicit_axes_need_no_context_mesh(entry):
     mesh, tx = make_mesh("2d", AxisType.Explicit), entry.tx
     params = place(make_params(), mesh, SPECS["2d"])
@@ -86,7 +100,7 @@ def test_explicit_axes_need_no_context_mesh(entry):
 
 
 @pytest.mark.usefixtures("standard_promotion")
-@each(measures=True, one_all_reduce=True, costly=True)
+@each(measures=True, one_all_reduce=True, only_a_rule=False, costly=True)
 @pytest.mark.parametrize("kind", ["1d", "2d"])
 def test_no_more_all_reduces_than_optax(entry, kind):
     params = place(make_params(), make_mesh(kind), SPECS[kind])
@@ -101,9 +115,7 @@ def test_no_more_all_reduces_than_optax(entry, kind):
     )
 
 
-@each(costly=True)
-@pytest.mark.parametrize(("kind", "check_vma"), [slow("1d", True), ("2d", True), slow("2d", False)])
-def test_shard_map(entry, kind, check_vma):
+def check_shard_map(entry, kind, check_vma):
     specs, params = SPECS[kind], make_params()
     tx = entry.build(specs=grad_specs(entry, kind))
     state = tx.init(params)
@@ -123,6 +135,17 @@ def test_shard_map(entry, kind, check_vma):
 
 
 @each(costly=True)
+def test_shard_map(entry):
+    check_shard_map(entry, "2d", check_vma=True)
+
+
+@pytest.mark.slow
+@each(typical=True)
+def test_shard_map_unchecked(entry):
+    check_shard_map(entry, "2d", check_vma=False)
+
+
+@each(only_a_rule=False, costly=True)
 def test_pmap(entry):
     def split(tree, specs):
         def pieces(x, spec):

@@ -10,7 +10,6 @@ import json
 import pickle
 import sys
 
-import flax.serialization
 import jax
 import jax.numpy as jnp
 import optax
@@ -98,6 +97,8 @@ def save(path, content):
 
 
 def main(version):
+    import flax.serialization  # Not above, since the pickles are also tested without Flax.
+
     for kind, tx in KINDS.items():
         _, state = advance(tx, range(1, 6))
         updates, _ = advance(tx, range(6, 11), state)

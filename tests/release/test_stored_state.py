@@ -5,12 +5,11 @@ import pickletools
 import subprocess
 import sys
 
-import flax.serialization
 import jax
 import pytest
 
 import optaxclip as oc
-from helpers import DATA, close, same_bits
+from helpers import DATA, NAN, close, f32, once, run, same_bits
 from released import KINDS, advance, tree_at
 
 each_kind = pytest.mark.parametrize("kind", KINDS)
@@ -27,9 +26,10 @@ def assert_resumes(tx, state, saved):
 
 @each_kind
 def test_flax_bytes_open_and_resume(kind):
-    saved = flax.serialization.msgpack_restore((DATA / f"states/{kind}.msgpack").read_bytes())
-    state = flax.serialization.from_state_dict(KINDS[kind].init(tree_at(1)), saved["state"])
-    same_bits(flax.serialization.to_state_dict(state), saved["state"])
+    serialization = pytest.importorskip("flax.serialization")
+    saved = serialization.msgpack_restore((DATA / f"states/{kind}.msgpack").read_bytes())
+    state = serialization.from_state_dict(KINDS[kind].init(tree_at(1)), saved["state"])
+    same_bits(serialization.to_state_dict(state), saved["state"])
     assert_resumes(KINDS[kind], state, saved)
 
 
@@ -52,3 +52,15 @@ def test_a_new_pickle_names_the_same_modules(kind):
 def test_a_pickled_module_can_be_the_first_import():
     program = "import pickle; print(pickle.loads(b'coptaxclip._rules.zclip\\nZClipState\\n.'))"
     assert b"ZClipState" in subprocess.check_output([sys.executable, "-c", program])
+
+
+@pytest.mark.parametrize("tx", [oc.zclip(warmup=2, max_norm=None), oc.adagc(warmup=2)])
+def test_an_average_that_is_far_behind_is_stored_negative(tx):
+    averages = [run(tx, f32(1, 1, 1, 1, *x))[1].rule_state[0] for x in ([1e3], [1e3, 1e3])]
+    assert averages[0] > 0 > averages[1]
+
+
+def test_partly_finite_steps_are_stored_negative():
+    tx = oc.clip_per_example(1.0, nonfinite="zero")
+    states = [once(tx, f32(5, other), 0.0)[1] for other in (5, NAN)]
+    assert states[0].clipped_steps > 0 > states[1].clipped_steps

@@ -1,6 +1,7 @@
 """Whatever arrives, the optimizer is handed nothing harmful, and every refusal is counted."""
 
-import flax.serialization
+import pickle
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -84,8 +85,7 @@ def test_random_calls(way, options):
         watched.clear()
         for index in range(CALLS):
             if index == restore_at:
-                saved = flax.serialization.to_bytes(state)
-                state = flax.serialization.from_bytes(tx.init(params), saved)
+                state = pickle.loads(pickle.dumps(state))
             grads, extra = draw_call(rng, "weight_by" in options)
             handed, expected = model.call(grads, **{key: float(x) for key, x in extra.items()})
             state, outputs = step(grads, state, jax.tree.map(jnp.asarray, extra))

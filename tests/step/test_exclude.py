@@ -4,7 +4,6 @@ import jax
 import jax.numpy as jnp
 import optax
 import pytest
-from flax import nnx
 
 import optaxclip as oc
 from helpers import NAN, close, f32, once, random_like, run, same_bits, slow
@@ -52,6 +51,7 @@ def test_the_clipper_does_what_it_would_with_zeros(clipper):
 
 
 def test_a_frozen_base_in_nnx():
+    nnx = pytest.importorskip("flax.nnx")
     model = nnx.LoRALinear(3, 3, lora_rank=1, rngs=nnx.Rngs(0))
     tx = oc.with_clipping(optax.sgd(1.0), 0.5, accumulate=2, exclude=["kernel", "bias"])
     optimizer = nnx.Optimizer(model, tx, wrt=nnx.Param)

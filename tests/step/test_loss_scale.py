@@ -5,7 +5,6 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
-from flax.training.dynamic_scale import DynamicScale
 
 import optaxclip as oc
 from helpers import INF, NAN, clip64, close, f32, once, random_like, run
@@ -32,6 +31,7 @@ def test_float16_with_a_changing_loss_scale():
 
 
 def test_beside_flax_dynamic_scale():
+    DynamicScale = pytest.importorskip("flax.training.dynamic_scale").DynamicScale
     tx = oc.with_clipping(optax.sgd(0.1), oc.clip_by_global_norm(0.1))
 
     @jax.jit

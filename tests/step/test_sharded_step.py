@@ -11,7 +11,7 @@ from jax import P
 import optaxclip as oc
 from helpers import NAN, close, f32, once, random_like, run, slow
 from meshes import make_mesh, on_shards, place
-from optaxclip._base.versions import make_varying
+from optaxclip._compat.versions import make_varying
 
 
 def test_one_replica_with_a_nan_loss_stops_all():

@@ -1,1 +1,0 @@
-"""Checks, dtypes, paths and patterns, which know nothing of clipping."""

@@ -1,0 +1,1 @@
+"""The measured gradients, and the one driver behind every norm clipper."""

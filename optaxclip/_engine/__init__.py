@@ -1,1 +1,0 @@
-"""The one driver behind every norm clipper, with its rules, views and states."""

@@ -1,0 +1,137 @@
+"""Metric keys. Only this file knows how they are spelt: it writes them, and reads them back."""
+
+from __future__ import annotations
+
+import collections
+from collections.abc import Callable, Container, Iterable, Mapping
+from typing import Any
+
+import jax
+import numpy as np
+
+from optaxclip._compat import xla
+from optaxclip._report.readings import FIELDS, Reading, read
+from optaxclip._tree import checks
+from optaxclip._tree.paths import natural_order
+from optaxclip._tree.plan import WHOLE
+
+_ALL_FIELDS = list(dict.fromkeys(field for fields in FIELDS.values() for field in fields))
+
+
+def metrics(
+    opt_state: Any, *, fields: str | Iterable[str] | None = None, groups: bool = True
+) -> dict[str, jax.Array]:
+    """Finds every clipper, guard and monitor in an optimizer state, and gives their figures.
+
+    Outside `jit` it fetches them in one go, and returns arrays on the CPU. Inside, each key that
+    is returned adds to the compile time, so with hundreds of groups ask only for what you need.
+
+    Args:
+        opt_state: Any tree that holds the state.
+        fields: Keep only these, such as `["norm_before", "skipped"]`.
+        groups: False drops the keys of single groups.
+
+    Returns:
+        Scalars under `<name>/<field>` for the global group and `<name>/<field>/<group>` for other
+        groups. Clippers that share a name get `_1`, `_2` after the first. A state with leading
+        axes from `vmap` or `pmap` gives arrays with those axes.
+
+    Examples:
+        >>> tx = optax.chain(oc.clip_by_global_norm(1.0), optax.adam(1e-3))
+        >>> updates, state = tx.update(jnp.array([3.0, 4.0]), tx.init(jnp.zeros(2)))
+        >>> print(oc.metrics(state)["clip/norm_before"])
+        5.0
+    """
+    wanted = list(fields) if isinstance(fields, Iterable) and not isinstance(fields, str) else None
+    if wanted is None:
+        wanted = _ALL_FIELDS if fields is None else [str(fields)]
+    for field in wanted:
+        checks.choice(field, "fields", _ALL_FIELDS)
+    checks.choice(groups, "groups", (True, False))
+    return figures(opt_state, wanted, groups, _cpu_arrays)
+
+
+def figures(
+    opt_state: Any,
+    wanted: Container[str] = _ALL_FIELDS,
+    groups: bool = True,
+    split: Callable[[np.ndarray], list[Any]] = list,
+) -> dict[str, Any]:
+    """The metrics. `split` cuts a fetched field along its first axis, which holds the groups."""
+
+    def by_group(column: Any) -> list[Any]:
+        is_here = isinstance(column, np.ndarray)
+        return split(np.moveaxis(column, -1, 0)) if is_here else xla.unstack_last(column)
+
+    return {
+        spell(reading.name, field, group): value
+        for reading in read(opt_state)
+        if reading.groups == [WHOLE] or (reading.groups and groups)
+        for field, column in reading.fields.items()
+        if field in wanted
+        for group, value in zip(reading.groups, by_group(column), strict=True)
+    }
+
+
+def _cpu_arrays(rows: np.ndarray) -> list[jax.Array]:
+    """On an accelerator, each would take a transfer to read. JAX_PLATFORMS may rule out the CPU."""
+    platforms = jax.config.jax_platforms or "cpu"  # type: ignore[attr-defined]
+    with jax.default_device("cpu" if "cpu" in platforms else None):
+        return list(jax.device_put(rows))
+
+
+def spell(*parts: str) -> str:
+    """A key, or any part of one. The global group has no name, and so leaves no trace."""
+    return "/".join(part for part in parts if part != WHOLE)
+
+
+def parse(keys: Iterable[Any]) -> list[Reading]:
+    """The readings behind some metric keys, with a key for each group in place of each array.
+
+    A field is left out unless every group has it. Keys that only resemble metrics are ignored.
+    """
+    readings = []
+    for name, owned in _owners([key for key in keys if isinstance(key, str)]).items():
+        for role, known in FIELDS.items():
+            groups = sorted(owned.get(known[0], ()), key=natural_order)
+            fields = {
+                field: [owned[field][group] for group in groups]
+                for field in known
+                if groups and owned.get(field, {}).keys() >= set(groups)
+            }
+            # A lone "train/skipped_steps" or "grad/norm" is the caller's own.
+            ours = {
+                "clipper": bool(groups),
+                "guard": groups == [WHOLE] and "skipped" in fields,
+                "monitor": bool(groups) and (groups != [WHOLE] or name.startswith("monitor")),
+            }
+            if ours[role]:
+                readings.append(Reading(role, name, groups, fields))
+                break
+    return readings
+
+
+def _owners(keys: list[str]) -> dict[str, dict[str, Mapping[str, str]]]:
+    """Keys by name, field and group, with the names in natural order.
+
+    A name or a group may itself hold a field's word. The reading that gives its name the most
+    fields wins, and the earliest of those.
+    """
+    ways = {key: _splits(key) for key in keys}
+    pairs = {(name, field) for splits in ways.values() for name, field, _ in splits}
+    counts = collections.Counter(name for name, _ in pairs)
+    owners: dict[str, Any] = {}
+    for key, splits in ways.items():
+        if splits:
+            name, field, group = max(splits, key=lambda split: counts[split[0]])
+            owners.setdefault(name, {}).setdefault(field, {})[group] = key
+    return {name: owners[name] for name in sorted(owners, key=natural_order)}
+
+
+def _splits(key: str) -> list[tuple[str, str, str]]:
+    parts = key.split("/")
+    return [
+        ("/".join(parts[:index]), part, "/".join(parts[index + 1 :]))
+        for index, part in enumerate(parts)
+        if index and part in _ALL_FIELDS
+    ]

@@ -1,0 +1,112 @@
+"""Which panels a history gets, and what each is shown."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import numpy as np
+
+from optaxclip._report import drawing
+from optaxclip._report.drawing import Norms
+from optaxclip._report.metrics import spell
+from optaxclip._report.readings import Reading
+from optaxclip._report.records import History
+from optaxclip._tree.plan import WHOLE
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+
+_MOST_PANELS = 3  # More groups get a heat map.
+
+
+class Panel(NamedTuple):
+    title: str
+    draw: Callable[[Axes], None]
+    height: float = 2.1
+
+
+def choose(history: History) -> list[Panel]:
+    """In the order of the step: loss, monitors, guards, gradient clippers, caps."""
+
+    def each(role: str) -> list[Reading]:
+        return [reading for reading in history.readings if reading.role == role]
+
+    guards = {guard.name: _of_guard(history, guard) for guard in each("guard")}
+    held = np.any([history.series(guard, "skipped") == 1 for guard in each("guard")], axis=0)
+    panels = [x for m in each("monitor") for x in _split(history, m, _of_monitor(history, m))]
+    later: list[Panel] = []
+    hosted = False
+    for clipper in sorted(each("clipper"), key=lambda reading: reading.is_cap):
+        norms = _of_clipper(history, clipper, held)
+        # A guard's norm is that of the whole gradient, so only such a panel can show it.
+        if len(guards) == 1 and clipper.groups == [WHOLE] and not (clipper.is_cap or hosted):
+            (guard,) = guards.values()
+            norms, hosted = norms._replace(skipped=guard.skipped, unseen=guard.unseen), True
+            if guard.spoiled.any():
+                norms = norms._replace(spoiled=norms.spoiled | guard.spoiled)
+        later += _split(history, clipper, norms)
+    for name, guard in guards.items():
+        if not hosted and (guard.skipped.count() or guard.unseen.any() or not (panels or later)):
+            panels.append(Panel(name, functools.partial(drawing.norms, history, guard)))
+    if history.loss is not None:
+        panels.insert(0, Panel("loss", functools.partial(drawing.loss, history)))
+    return panels + later
+
+
+def _split(history: History, reading: Reading, norms: Norms) -> Iterator[Panel]:
+    name, groups = reading.name, reading.groups
+    what = ": the optimizer's step, and its cap" if reading.is_cap else ""
+    if len(groups) > _MOST_PANELS:
+        yield Panel(
+            f"{name}: {len(groups)} groups{what}", functools.partial(drawing.norms, history, norms)
+        )
+        yield Panel("", functools.partial(drawing.heat_map, history, norms, groups), 3.8)
+        return
+    for index, group in enumerate(groups):
+        own = Norms(*(x if x is None or x.shape[1] == 1 else x[:, [index]] for x in norms))
+        yield Panel(spell(name, group) + what, functools.partial(drawing.norms, history, own))
+
+
+def _rose(counter: np.ndarray | None) -> Any:
+    """Where a count is above that of the record before."""
+    return np.False_ if counter is None else np.diff(counter, prepend=counter[..., :1]) > 0
+
+
+def _of_monitor(history: History, monitor: Reading) -> Norms:
+    return Norms.of(np.ma.masked_array(history.series(monitor, "norm")))
+
+
+def _of_guard(history: History, guard: Reading) -> Norms:
+    flag, rose = (
+        history.series(guard, "skipped") == 1,
+        _rose(history.series(guard, "skipped_steps")),
+    )
+    norm = history.series(guard, "norm")
+    # With accumulation, the flag stays up until the next step.
+    fresh = flag & (rose | (np.arange(flag.shape[-1]) == 0))
+    if norm is None:
+        blank = np.ma.masked_all(flag.shape)
+        return Norms.of(blank)._replace(unseen=fresh | rose)
+    return Norms.of(np.ma.masked_array(norm))._replace(
+        values=np.ma.masked_array(norm, flag),
+        skipped=np.ma.masked_array(norm, ~fresh),
+        unseen=rose & ~flag,
+    )
+
+
+def _of_clipper(history: History, clipper: Reading, held: np.ndarray) -> Norms:
+    """A clipper behind a guard never sees a skipped step, and still shows the one before."""
+    before, after, limit, bad = (
+        history.series(clipper, field)
+        for field in ("norm_before", "norm_after", "limit", "nonfinite_steps")
+    )
+    previous = np.pad(before, ((0, 0), (0, 0), (1, 0)))[..., :-1]
+    stale = np.broadcast_to(held & (before == previous).all(axis=1, keepdims=True), before.shape)
+    norms = Norms.of(np.ma.masked_array(before, stale))
+    return norms._replace(
+        spoiled=norms.spoiled | _rose(bad),
+        limits=None if limit is None else np.ma.masked_array(limit, stale),
+        clipped=None if after is None else (after < before) & ~stale,
+    )

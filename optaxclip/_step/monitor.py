@@ -1,0 +1,170 @@
+"""Watching each group's gradient, so that a report can say where and when a run went wrong."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import optax
+
+from optaxclip._clip import clip_state
+from optaxclip._clip.measured import Measured
+from optaxclip._compat.stored import pickled_in
+from optaxclip._tree import checks
+from optaxclip._tree.floats import as_float, cast_like
+from optaxclip._tree.grouping import LEAF, Options, Ord, Per
+from optaxclip._tree.leaves import Stacked
+from optaxclip._tree.selection import Selector
+
+_WARMUP = 5  # Norms that are not judged. The usual norm starts as their geometric mean.
+_MEMORY = 20  # From then on it is a moving average over about this many,
+_MOST = 10.0  # to which one norm adds at most this multiple of it.
+CALL_NUMBERS = ("last_nonzero", "spike_call", "first_nonfinite")  # The fields that start at -1.
+
+
+@pickled_in("_methods.monitor")
+class MonitorState(NamedTuple):
+    """Names are stored as in `ClipState`. Calls count from 0, and -1 means never."""
+
+    prefix: dict[str, tuple[()]]
+    groups: Any
+    signature: jax.Array
+    shown: dict[str, tuple[()]]  # `prefix` again, or empty if it has no metrics.
+    calls_seen: jax.Array
+    spoiled_calls: jax.Array  # Those at which any group was not finite.
+    calmest_norm: jax.Array  # The least that the largest usual norm has been; 0 in the warm-up.
+    # The rest have one row for each group.
+    latest_norm: jax.Array  # Finite if and only if the gradient was.
+    weight_norm: jax.Array | None
+    usual_norm: jax.Array
+    usual_calls: jax.Array  # How many norms went into it: those that were finite and not zero.
+    last_nonzero: jax.Array
+    spike_factor: jax.Array  # The largest norm relative to the usual one at the time.
+    spike_norm: jax.Array
+    spike_call: jax.Array
+    nonfinite_calls: jax.Array
+    first_nonfinite: jax.Array
+
+
+class Monitor(optax.GradientTransformationExtraArgs):  # type: ignore[misc]
+    """With the means for a step to share its measured gradients."""
+
+    watch: Callable[[Measured, Any, Any, Any], MonitorState]
+
+
+def monitor(
+    per: Per = LEAF,
+    *,
+    relative: bool = False,
+    quiet: bool = False,
+    ord: Ord = None,
+    stacked: Stacked = None,
+    include: Selector = None,
+    exclude: Selector = None,
+    specs: Any = None,
+    name: str = "monitor",
+) -> optax.GradientTransformationExtraArgs:
+    """Records each group's norms for `report`, and passes the gradients on untouched.
+
+    For each group it keeps the latest and the usual norm, the worst spike and its call, and the
+    non-finite calls. A guard hides bad calls from all that it wraps, so put the monitor first in
+    the chain, or pass it as `with_clipping(..., monitor=...)`.
+
+    For the shared options, see `help(optaxclip)`. There is no `nonfinite`.
+
+    Args:
+        relative: Also report `ratio`, the norm over that of the group's weights. This costs a pass
+            over them, and `update` needs `params`.
+        quiet: Have no keys in `metrics`, and only feed `report`.
+
+    Examples:
+        >>> grads = {"a": jnp.array([3.0, 4.0]), "b": jnp.array([jnp.nan, 1.0])}
+        >>> tx = oc.with_clipping(optax.adam(1e-3), 1.0, monitor=oc.monitor())
+        >>> updates, state = tx.update(grads, tx.init(grads))
+        >>> print(oc.metrics(state)["monitor/norm/a"], oc.report(state).suspects)
+        5.0 ('b',)
+    """
+    checks.choice(relative, "relative", (True, False))
+    checks.choice(quiet, "quiet", (True, False))
+    options = Options(per, ord, stacked, include, exclude, specs=specs, name=name)
+
+    def init(params: Any) -> MonitorState:
+        plan = options.plan(params)
+
+        def rows(value: int, dtype: Any = float) -> Any:
+            return jnp.full(len(plan.names), value, dtype)
+
+        return MonitorState(
+            **clip_state.identity(options, plan),
+            shown={} if quiet else clip_state.store_prefix(name),
+            calls_seen=jnp.zeros((), jnp.int32),
+            spoiled_calls=jnp.zeros((), jnp.int32),
+            calmest_norm=jnp.zeros((), float),
+            latest_norm=rows(0),
+            weight_norm=rows(0) if relative else None,
+            usual_norm=rows(0),
+            usual_calls=rows(0, jnp.int32),
+            spike_factor=rows(0),
+            spike_norm=rows(0),
+            nonfinite_calls=rows(0, jnp.int32),
+            **{field: rows(-1, jnp.int32) for field in CALL_NUMBERS},
+        )
+
+    def watch(grads: Measured, tree: Any, state: MonitorState, params: Any) -> MonitorState:
+        """`tree` is what `grads` was given, with None in place of the leaves not to watch."""
+        clip_state.require_type(state, MonitorState)
+        plan = options.plan(tree)
+        clip_state.require_groups(state, state.latest_norm, plan)
+        if (state.weight_norm is None) == relative:
+            raise clip_state.foreign_state("it was made with another `relative`")
+        new = _record(state, as_float(grads.norms(plan, options.p).saturated), plan.sizes() == 0)
+        if relative:
+            weights = plan.put(tree, plan.take_params(params, plan.take(tree)))
+            new = new._replace(weight_norm=Measured(weights).norms(plan, options.p).value)
+        return cast_like(new, state)
+
+    def update(
+        updates: Any, state: MonitorState, params: Any = None, **extra: Any
+    ) -> tuple[Any, MonitorState]:
+        return updates, watch(Measured(updates), updates, state, params)
+
+    transformation = Monitor(init, update)
+    transformation.watch = watch
+    return transformation
+
+
+@jax.jit
+def _record(state: MonitorState, norm: jax.Array, empty: jax.Array) -> MonitorState:
+    call, bad = state.calls_seen, ~jnp.isfinite(norm)
+    counted, warm = ~bad & (norm > 0), state.usual_calls >= _WARMUP
+    usual = as_float(state.usual_norm)
+    new, old = jnp.where(counted, norm, 1), jnp.where(usual > 0, usual, 1)
+    # Logarithms, since the quotient of two norms may be out of range.
+    rise = jnp.log(new) - jnp.log(old)
+    factor = jnp.minimum(jnp.exp(rise), jnp.finfo(rise.dtype).max)
+    worst = counted & warm & (factor > as_float(state.spike_factor))
+    share = 1 / as_float(jnp.minimum(state.usual_calls, _MEMORY - 1) + 1)
+    moved = jnp.where(
+        warm,
+        old + share * (jnp.minimum(new, _MOST * old) - old),
+        jnp.exp(jnp.log(old) + share * rise),
+    )
+    usual = jnp.where(counted, jnp.minimum(moved, jnp.finfo(moved.dtype).max), usual)
+    level, calmest = usual.max(), as_float(state.calmest_norm)
+    calmer = warm.any() & ((calmest == 0) | (level < calmest))
+    return state._replace(
+        calls_seen=optax.safe_increment(call),
+        spoiled_calls=clip_state.count_if(state.spoiled_calls, bad.any()),
+        calmest_norm=jnp.where(calmer, level, calmest),
+        latest_norm=norm,
+        usual_norm=usual,
+        usual_calls=clip_state.count_if(state.usual_calls, counted),
+        last_nonzero=jnp.where((norm != 0) | empty, call, state.last_nonzero),
+        spike_factor=jnp.where(worst, factor, as_float(state.spike_factor)),
+        spike_norm=jnp.where(worst, norm, as_float(state.spike_norm)),
+        spike_call=jnp.where(worst, call, state.spike_call),
+        nonfinite_calls=clip_state.count_if(state.nonfinite_calls, bad),
+        first_nonfinite=jnp.where(bad & (state.first_nonfinite < 0), call, state.first_nonfinite),
+    )
