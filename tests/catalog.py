@@ -116,7 +116,7 @@ ELEMENTWISE = {"measures": False, "reports_norms": False}
 NO_METRICS = {"reports_norms": False, "counts_nan": False, "sharp": False, "one_all_reduce": False}
 STEP = {"via": _guarded, "remembers": True, "static": ("accumulate",), "widens": True}
 CATALOG = {
-    "global": Entry("clip_by_global_norm", {"max_norm": 1.0}, typical=True),
+    "global": Entry("clip_by_global_norm", {"max_norm": 1.0}),
     "global-inf": Entry("clip_by_global_norm", {"max_norm": 1.0, "ord": "inf"}),
     "subtree": Entry("clip_by_subtree_norm", {"max_norm": 1.0, **LAYERS}),
     "leaf-3": Entry("clip_by_leaf_norm", {"max_norm": 1.0, "ord": 3}, static=("ord",)),

@@ -11,6 +11,7 @@ import os
 import pathlib
 
 import jax
+from jax.extend.backend import get_backend
 
 jax.config.update(
     "jax_compilation_cache_dir", str(pathlib.Path(__file__).parents[1] / ".jax_cache")
@@ -30,15 +31,16 @@ if jax.__version_info__ < (0, 11):  # Later versions lack the older, quicker emi
 
 # With this flag, XLA reads the variable again for each compilation.
 GIVEN = os.environ["XLA_FLAGS"] = f"{os.environ.get('XLA_FLAGS', '')} --xla_flags_reset=true"
+MOST_PROGRAMS = 3000
 latest = None
 
 
-def prepare(file, full):
-    """Sets the compiler up for a test of `file`."""
+def prepare(full):
+    """Sets the compiler up for a test."""
     global latest
-    if latest != (file, full):
-        latest = file, full
-        # Programs of the other kind must go, and thousands would exhaust the memory maps.
+    # Programs of the other kind must go. And each holds memory maps, of which a process has 65,530.
+    if latest != full or len(get_backend().live_executables()) > MOST_PROGRAMS:
+        latest = full
         jax.clear_caches()
         flags = [f"--{name}={usual if full else quick}" for name, (usual, quick) in FLAGS.items()]
         os.environ["XLA_FLAGS"] = " ".join([GIVEN, *flags])

@@ -31,9 +31,16 @@ def pytest_addoption(parser):
     parser.addoption("--full-compiler", action="store_true", help="mark every test full_compiler")
 
 
+def is_full(item):
+    return bool(item.get_closest_marker("full_compiler") or item.config.getoption("full_compiler"))
+
+
+def pytest_collection_modifyitems(items):
+    items.sort(key=is_full)  # A change of compiler empties JAX's caches.
+
+
 def pytest_runtest_setup(item):
-    marked = item.get_closest_marker("full_compiler") is not None
-    compiling.prepare(item.path, marked or item.config.getoption("full_compiler"))
+    compiling.prepare(is_full(item))
 
 
 @pytest.fixture
@@ -65,9 +72,10 @@ def through_orbax(tmp_path):
     return round_trip
 
 
-@pytest.fixture(params=["cpu", pytest.param("tpu", marks=pytest.mark.slow), "gpu"])
+@pytest.fixture(params=["cpu", "gpu"])
 def form(request, monkeypatch):
-    """Runs the norms here in the form that each platform gets."""
+    """Runs the norms here in the form that each platform gets. A TPU's is a GPU's, except for
+    sums down columns, for which a test can ask with `every_form`."""
     choose = jax.lax.platform_dependent
 
     def as_a_gpu(*args, cuda=None, **others):

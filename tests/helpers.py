@@ -106,3 +106,6 @@ needs_fused_sums = pytest.mark.skipif(not FUSES_SUMS, reason="this XLA stores wh
 def slow(*values):
     """A case of `pytest.mark.parametrize` that the quick tests leave out."""
     return pytest.param(*values, marks=pytest.mark.slow)
+
+
+every_form = pytest.mark.parametrize("form", ["cpu", slow("tpu"), "gpu"], indirect=True)

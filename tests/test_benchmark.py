@@ -11,6 +11,7 @@ from helpers import norm64
 pytestmark = pytest.mark.usefixtures("standard_promotion")
 
 
+@pytest.mark.slow
 def test_the_benchmark_runs(capsys):
     benchmark.main(["--only", "10 stacked", "--rounds", "2", "--compiles", "1"])
     assert "| 10 stacked flows | subtree |" in capsys.readouterr().out

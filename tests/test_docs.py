@@ -59,6 +59,7 @@ def test_page(page, capsys, tmp_path, monkeypatch):
     run_page(page, capsys)
 
 
+@pytest.mark.slow
 def test_the_training_step_and_its_chunks(capsys):
     page = run_page(ROOT / "docs/training-step.md", capsys)
     whole, chunked = map(int, re.findall(r"(\d+) MB", capsys.readouterr().out))

@@ -77,8 +77,19 @@ def test_resnet(capsys):
     assert "No findings." in capsys.readouterr().out
 
 
-@pytest.mark.slow
-def test_the_language_model_resumes(tmp_path, capsys):
+@pytest.fixture
+def two_devices(monkeypatch):
+    """Eight would repeat the optimizer's work eight times over."""
+    monkeypatch.setattr(jax, "device_count", lambda: 2)
+
+
+def trains(test):
+    """Here running takes longer than compiling, so optimized code pays."""
+    return pytest.mark.slow(pytest.mark.full_compiler(test))
+
+
+@trains
+def test_the_language_model_resumes(tmp_path, capsys, two_devices):
     argv = ["--methods", "zclip", "--steps", "80"]
     unbroken = language_model.main(argv)
     assert unbroken["zclip"][0] < 5
@@ -93,8 +104,8 @@ def test_the_language_model_resumes(tmp_path, capsys):
     assert "resuming after micro-batch 55" in capsys.readouterr().out
 
 
-@pytest.mark.slow
-def test_qk_clip_holds_muons_logits():
+@trains
+def test_qk_clip_holds_muons_logits(two_devices):
     found = language_model.main(["--methods", "muon", "qk-clip", "--steps", "200"])
     assert found["qk-clip"][1] < 1.2 * language_model.MAX_LOGIT < found["muon"][1]
     assert found["qk-clip"][0] < 4
@@ -108,8 +119,8 @@ def test_gan(capsys):
     assert "generator/clip_rate/params/Dense_0" in printed and printed.count("No findings.") == 2
 
 
-@pytest.mark.slow
-def test_the_language_model_is_healthy_on_clean_text(capsys):
+@trains
+def test_the_language_model_is_healthy_on_clean_text(capsys, two_devices):
     language_model.main(["--methods", "zclip", "--steps", "120", "--clean"])
     assert "No findings." in capsys.readouterr().out
 

@@ -36,6 +36,7 @@ def adam_of(state):
 
 
 @each_old
+@pytest.mark.slow
 def test_linen_checkpoints(old, through_orbax):
     params = nn.Sequential([nn.Dense(3) for _ in range(12)]).init(jax.random.key(0), X)["params"]
     _, state = run(OLD[old], [params] * 3, params)
@@ -55,6 +56,7 @@ def test_linen_checkpoints(old, through_orbax):
 
 
 @each_old
+@pytest.mark.slow
 def test_nnx_checkpoints(old, through_orbax):
     model = nnx.Sequential(*(nnx.Linear(3, 3, rngs=nnx.Rngs(i)) for i in range(12)))
     step = nnx.jit(lambda model, opt: opt.update(model, nnx.grad(lambda m: m(X).sum())(model)))

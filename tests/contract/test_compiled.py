@@ -20,7 +20,7 @@ on_a_cpu = pytest.mark.skipif(jax.default_backend() != "cpu", reason="describes 
 @on_a_cpu
 @needs_fused_sums
 @pytest.mark.parametrize("dtype", [jnp.float32, jnp.bfloat16])
-@pytest.mark.parametrize("clipper", [oc.clip_by_global_norm(1.0), oc.zclip(per="blocks_*")])
+@pytest.mark.parametrize("clipper", [oc.clip_by_global_norm(1.0), slow(oc.zclip(per="blocks_*"))])
 def test_no_copy_of_the_gradients_is_stored(clipper, dtype):
     compiled = lowered(clipper, trees.transformer(depth=2), dtype).compile()
     assert compiled.memory_analysis().temp_size_in_bytes < 1e6  # The gradients take 30 MB or more.
@@ -102,7 +102,7 @@ def test_a_monitor_adds_no_pass_and_no_copy(make, dtype):
 
 
 @pytest.mark.parametrize(
-    ("optimizer", "branches"), [(optax.adamw, False), (optax.contrib.muon, True)]
+    ("optimizer", "branches"), [(optax.adamw, False), slow(optax.contrib.muon, True)]
 )
 def test_only_a_costly_optimizer_waits_in_a_branch(optimizer, branches):
     tx, params = oc.with_clipping(optimizer(1e-3), 1.0, accumulate=4), jnp.ones((4, 4))

@@ -149,7 +149,8 @@ def test_eager_calls_with_more_options_compile_once(tx, dtype, caplog):
     assert_compiles_once(tx, [grads] * 2, grads, caplog)
 
 
-@each(costly=True)
+@pytest.mark.slow
+@each()
 def test_derivatives_are_finite_at_zero(entry):
     tx = entry.tx
 
@@ -164,7 +165,7 @@ def test_derivatives_are_finite_at_zero(entry):
     assert norm64(usual) > 0
 
 
-@each(calls_host=False)
+@each(calls_host=False, costly=True)
 @pytest.mark.parametrize("platform", ["cuda", "tpu"])
 def test_lowers_for_accelerators(entry, platform):
     tx, params = entry.tx, make_params()
@@ -178,7 +179,8 @@ def test_lowers_for_accelerators(entry, platform):
 
 
 @pytest.mark.usefixtures("standard_promotion")
-@each(costly=True)
+@pytest.mark.slow
+@each()
 def test_works_inside_optax_wrappers(entry):
     tx, params, grads = entry.tx, make_params(), entry.grads()
     more = [tree | {"frozen": f32(100, 100)} for tree in (grads, params)]
@@ -232,8 +234,9 @@ def test_state_does_not_confuse_tree_get(entry):
 
 
 @pytest.mark.usefixtures("x64")
-@each(costly=True)
-@pytest.mark.parametrize("dtype", [slow(jnp.float32), jnp.float64])
+@pytest.mark.slow
+@each()
+@pytest.mark.parametrize("dtype", [jnp.float32, jnp.float64])
 def test_x64(entry, dtype):
     updates, _ = run(entry.tx, entry.steps(dtype), make_params(dtype))
     assert {x.dtype for x in jax.tree.leaves(updates)} == {np.dtype(dtype)}

@@ -145,7 +145,8 @@ def test_shard_map_unchecked(entry):
     check_shard_map(entry, "2d", check_vma=False)
 
 
-@each(only_a_rule=False, costly=True)
+@pytest.mark.slow
+@each(only_a_rule=False)
 def test_pmap(entry):
     def split(tree, specs):
         def pieces(x, spec):

@@ -10,7 +10,7 @@ from helpers import close, random_like, slow
 
 
 @pytest.mark.usefixtures("x64", "standard_promotion")
-@pytest.mark.parametrize("p", [slow(0.5), slow(1), 2, slow(3), "inf"])
+@pytest.mark.parametrize("p", [slow(0.5), slow(1), 2, slow(3), slow("inf")])
 def test_derivatives_match_finite_differences(p):
     tree = random_like({"a": (3,), "s": {"w": (2, 3, 2)}}, dtype=jnp.float64)
     tree["c"] = jnp.array([1 + 2j, -0.5j])

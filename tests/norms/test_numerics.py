@@ -7,7 +7,7 @@ import optax
 import pytest
 
 import optaxclip as oc
-from helpers import INF, NAN, clip64, close, f32, norm64, once, random_like, run, same_bits
+from helpers import INF, NAN, clip64, close, f32, norm64, once, random_like, run, same_bits, slow
 
 pytestmark = pytest.mark.full_compiler
 
@@ -52,6 +52,7 @@ def test_inputs_that_go_wrong_elsewhere(grads, limit, expected):
 
 
 @pytest.mark.parametrize("leaf", [jnp.ones(1, jnp.bfloat16), f32(0.1)])
+@pytest.mark.slow
 def test_a_thousand_leaves_lose_no_precision(leaf):
     tree = [leaf] * 1000
     close(oc.tree_norm(tree), norm64(tree), rtol=1e-6)
@@ -64,7 +65,7 @@ def test_a_long_leaf_and_a_deep_stack_lose_no_precision():
 
 
 @pytest.mark.parametrize("p", [0.5, 1, 1.5, 2, 3, 100, 1e6, INF])
-@pytest.mark.parametrize("split", [False, True])
+@pytest.mark.parametrize("split", [False, slow(True)])
 def test_every_order_at_every_magnitude(p, split):
     def norm(tree):
         if not split:
@@ -114,8 +115,8 @@ def test_leaves_that_are_not_floats_pass_through():
     assert all(a is b for a, b in zip(updates["odd"], odd, strict=True))
 
 
-@pytest.mark.parametrize("p", [1, 2, 3, "inf"])
-@pytest.mark.parametrize("dtype", [jnp.float32, jnp.bfloat16])
+@pytest.mark.parametrize("p", [slow(1), 2, 3, "inf"])
+@pytest.mark.parametrize("dtype", [jnp.float32, slow(jnp.bfloat16)])
 @pytest.mark.parametrize("bad", [NAN, INF])
 def test_one_bad_element_spoils_its_group_only(p, dtype, bad):
     grads = {"a": {"w": jnp.ones(9000, dtype).at[77].set(bad), "b": f32(0, 1)}, "b0": f32(4)}
@@ -162,7 +163,7 @@ def test_debug_nans_stays_quiet_op_by_op():
             close(updates, {k: clip64(x, INF if limit is None else limit) for k, x in tree.items()})
 
 
-@pytest.mark.parametrize("p", [2, 3, 20, INF])
+@pytest.mark.parametrize("p", [2, slow(3), 20, slow(INF)])
 def test_dividing_by_nearly_the_largest_float(p, form):
     close(jax.jit(lambda x: oc.clip_grad_norm(x, 1.0, p))(f32(1e38, 1)), ([1, 0], 1e38), atol=2e-38)
     close(jax.jit(jax.grad(lambda x: oc.tree_norm(x, p)))(f32(-2e38, 0)), [-1, 0])

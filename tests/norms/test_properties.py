@@ -10,7 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import optaxclip as oc
-from helpers import INF, clip64, close, f64, norm64, random_like, same_bits, slow
+from helpers import INF, clip64, close, every_form, f64, norm64, random_like, same_bits, slow
 
 pytestmark = pytest.mark.full_compiler
 
@@ -59,6 +59,7 @@ def assert_clipped(clipped, norm, group, limit, p):
         close(actual, wanted, rtol=max(float(info.eps), 1e-5), atol=least)
 
 
+@pytest.mark.slow
 @given(trees, orders, st.integers(-126, 127))
 def test_each_group_is_scaled_as_a_whole_to_its_limit(tree, p, exponent):
     limit = 2.0**exponent
@@ -67,6 +68,7 @@ def test_each_group_is_scaled_as_a_whole_to_its_limit(tree, p, exponent):
         assert_clipped(clipped[name], norms[name], group, limit, p)
 
 
+@pytest.mark.slow
 @given(trees, st.sampled_from([2, 2, 2, *ORDERS[2:]]), st.floats(1.001, 100))
 def test_untouched_below_the_limit(tree, p, margin):
     same_bits(oc.clip_grad_norm(tree, margin * norm64(tree, p), p)[0], tree)
@@ -103,7 +105,7 @@ def by_group(tree):
     return {"a": tree["a"], "b": tree["b"]} | layers
 
 
-@pytest.mark.parametrize("p", [p if p in (0.1, 1, 2, 3, 1e12, INF) else slow(p) for p in ORDERS])
+@pytest.mark.parametrize("p", [p if p in (0.1, 2, 3, INF) else slow(p) for p in ORDERS])
 def test_leaves_of_every_size(p, form):
     options = {"ord": p, "per": ["a", "b", "stack/*"], "stacked": "stack"}
     clip = jax.jit(functools.partial(oc.clip_grad_norm, **options))
@@ -136,9 +138,9 @@ def test_each_run_of_a_vmap_has_its_own_range(dtype):
         close(found.ravel(), np.where(exact > HUGE, INF, exact))
 
 
-@pytest.mark.usefixtures("form")
-@pytest.mark.parametrize(("clipping", "eps"), [(0.01, 1e-3), (0.5, 0.0), (1e-20, 1e-3)])
-def test_each_unit_is_scaled_to_its_own_limit(clipping, eps):
+@every_form
+@pytest.mark.parametrize(("clipping", "eps"), [(0.01, 1e-3), slow(0.5, 0.0), slow(1e-20, 1e-3)])
+def test_each_unit_is_scaled_to_its_own_limit(clipping, eps, form):
     sizes = {"large": (200, 170), "narrow": (9000, 4), "stack": (2, 150, 110), "small": (3, 70)}
     tx = oc.adaptive_grad_clip(clipping, eps, stacked="stack")
     update = jax.jit(lambda grads, params: tx.update(grads, tx.init(params), params))

@@ -49,6 +49,7 @@ def test_a_new_pickle_names_the_same_modules(kind):
     assert saved and modules(pickle.dumps(KINDS[kind].init(tree_at(1)))) == saved
 
 
+@pytest.mark.slow
 def test_a_pickled_module_can_be_the_first_import():
     program = "import pickle; print(pickle.loads(b'coptaxclip._rules.zclip\\nZClipState\\n.'))"
     assert b"ZClipState" in subprocess.check_output([sys.executable, "-c", program])

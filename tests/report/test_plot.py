@@ -116,6 +116,7 @@ def test_the_first_nan_is_named_and_a_large_start_is_not():
     assert np.array_equal(heat(figure)[2], np.isnan(norms))
 
 
+@pytest.mark.slow
 def test_stacked_records_of_several_runs_with_the_cap_and_the_loss():
     tx = oc.stabilize(optax.sgd(0.01), monitor=oc.monitor(stacked="s"))
 

@@ -202,6 +202,7 @@ def test_a_rule_may_branch_in_python_outside_jit():
     close(tx.update(f32(3, 4), tx.init(f32(0, 0)))[0], [0.6, 0.8])
 
 
+@pytest.mark.slow
 def test_no_tracer_leaks():
     with jax.checking_leaks():
         updates, _ = run(guarded(optax.identity(), 2), f32(4, 6))

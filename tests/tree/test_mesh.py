@@ -12,7 +12,7 @@ from jax.sharding import AxisType
 
 import optaxclip as oc
 import trees
-from helpers import INF, clip64, close, f32, f64, once, random_like, slow
+from helpers import INF, clip64, close, every_form, f32, f64, once, random_like, slow
 from meshes import collectives, make_mesh, on_shards, place
 
 
@@ -51,6 +51,7 @@ def test_bad_specs():
 @pytest.mark.parametrize(
     ("kind", "spec"), [("1d", P("x")), slow("1d", P(None, "x")), slow("2d", P("y", "x"))]
 )
+@every_form
 def test_large_leaves_are_not_gathered_in_any_platforms_form(kind, spec, axis_type, form):
     x = random_like((1024, 256), scale=1e25)
     sharded = place(x, make_mesh(kind, axis_type), spec)
