@@ -52,6 +52,11 @@ class Entry:
     def factory(self):
         return self.via or getattr(oc, self.export)
 
+    def atol(self, otherwise):
+        """Between two programs. A matrix product errs by a share of its largest element, and how
+        much depends on the kernel, which XLA picks by the CPU and the number of matrices."""
+        return 1e-4 if self.multiplies else otherwise
+
     def build(self, **options):
         return self.factory(**self.arguments, **options)
 

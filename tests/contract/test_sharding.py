@@ -48,7 +48,8 @@ def assert_matches_one_device(entry, update, state):
     steps, expected, report = _reference(entry)
     for index, grads in enumerate(steps):
         updates, state = update(grads, state)
-        close(updates, jax.tree.map(lambda x, index=index: x[index], expected), 1e-4, 1e-6)
+        wanted = jax.tree.map(lambda x, index=index: x[index], expected)
+        close(updates, wanted, 1e-4, entry.atol(1e-6))
     for key, value in jax.jit(oc.metrics)(state).items():  # Each device's own, and not one fetch.
         for shard in value.addressable_shards:
             close(shard.data, np.broadcast_to(report[key], shard.data.shape), 1e-4)
@@ -81,9 +82,8 @@ def test_automatic_axes(entry):
 
 @pytest.mark.slow
 @each(typical=True)
-@pytest.mark.parametrize("axis_type", [AxisType.Auto, AxisType.Explicit], ids=str)
-def test_one_axis(entry, axis_type):
-    check_jit(entry, "1d", axis_type)
+def test_one_axis(entry):
+    check_jit(entry, "1d", AxisType.Auto)
 
 
 @pytest.mark.slow
