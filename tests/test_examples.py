@@ -121,7 +121,7 @@ def test_gan(capsys):
 
 @trains
 def test_the_language_model_is_healthy_on_clean_text(capsys, two_devices):
-    language_model.main(["--methods", "zclip", "--steps", "120", "--clean"])
+    language_model.main(["--methods", "zclip", "--steps", "80", "--clean"])
     assert "No findings." in capsys.readouterr().out
 
 

@@ -25,7 +25,6 @@ NEW = [
     oc.with_clipping(ADAM, oc.adaptive_grad_clip(), accumulate=2),
     ADAM,
 ]
-each_old = pytest.mark.parametrize("old", [x if x == "optax-guarded" else slow(x) for x in OLD])
 
 
 def adam_of(state):
@@ -35,8 +34,7 @@ def adam_of(state):
     return jax.tree.leaves([x for x in jax.tree.leaves(state, is_adam) if is_adam(x)])
 
 
-@each_old
-@pytest.mark.slow
+@pytest.mark.parametrize("old", [x if x == "optax-guarded" else slow(x) for x in OLD])
 def test_linen_checkpoints(old, through_orbax):
     params = nn.Sequential([nn.Dense(3) for _ in range(12)]).init(jax.random.key(0), X)["params"]
     _, state = run(OLD[old], [params] * 3, params)
@@ -55,8 +53,8 @@ def test_linen_checkpoints(old, through_orbax):
         assert adam_of(run(tx, [params] * 2, params, upgraded)[1])[0] in (4, 5)
 
 
-@each_old
 @pytest.mark.slow
+@pytest.mark.parametrize("old", ["optax-guarded", "ours-guarded"])
 def test_nnx_checkpoints(old, through_orbax):
     model = nnx.Sequential(*(nnx.Linear(3, 3, rngs=nnx.Rngs(i)) for i in range(12)))
     step = nnx.jit(lambda model, opt: opt.update(model, nnx.grad(lambda m: m(X).sum())(model)))

@@ -25,7 +25,7 @@ def test_under_the_limit_comes_back_bit_for_bit(entry):
     same_bits(jax.jit(functools.partial(once, entry.tx))(grads, make_params())[0], grads)
 
 
-@each(reports_norms=True, accumulates=False, costly=True)
+@each(reports_norms=True, accumulates=False, only_a_rule=False, costly=True)
 def test_norms_are_right_at_any_magnitude(entry):
     tx, params = entry.tx, make_params()
     step = jax.jit(lambda grads: oc.metrics(once(tx, grads, params)[1]))

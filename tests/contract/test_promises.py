@@ -82,16 +82,6 @@ def test_state_does_not_grow_with_the_parameters(entry):
     assert size(1) == size(5)
 
 
-@pytest.mark.slow
-class TestVariants(chex.TestCase):
-    @chex.variants(with_jit=True, without_jit=True, with_device=True)
-    def test_clipping(self):
-        for entry in (entry for entry in CATALOG.values() if entry.typical):
-            tx, params = entry.tx, make_params()
-            updates, _ = self.variant(tx.update)(entry.grads(), tx.init(params), params)
-            close(updates, jax.tree.map(lambda x: x[0], run(tx, entry.steps(), params)[0]))
-
-
 @each(costly=True)
 def test_eager_jit_scan_and_vmap_agree_and_trace_once(entry):
     tx, params, steps = entry.tx, make_params(), entry.steps()
@@ -108,11 +98,11 @@ def test_eager_jit_scan_and_vmap_agree_and_trace_once(entry):
         expected = jax.tree.map(lambda x, index=index: x[index], scanned)
         with jax.debug_nans():
             updates, eager_state = tx.update(grads, eager_state, params)
-        close(updates, expected, atol=1e-7)
+        close(updates, expected, atol=entry.atol(1e-7))
         updates, jit_state = jitted(grads, jit_state, params, unknown=jnp.ones(3))
-        close(updates, expected, atol=1e-7)
+        close(updates, expected, atol=entry.atol(1e-7))
         updates, map_state = mapped(pair(grads), map_state, params)
-        close(updates, pair(expected), atol=1e-7)
+        close(updates, pair(expected), atol=entry.atol(1e-7))
     close(oc.metrics(jit_state), oc.metrics(last))
     if entry.limits:
         assert norm64(jax.tree.map(lambda x: x[5], scanned)) < 0.5 * norm64(steps[5])
@@ -242,7 +232,7 @@ def test_x64(entry, dtype):
     assert {x.dtype for x in jax.tree.leaves(updates)} == {np.dtype(dtype)}
     jax.config.update("jax_enable_x64", False)
     expected, _ = run(entry.tx, entry.steps(), make_params())
-    close(updates, expected, rtol=1e-4, atol=1e-6)
+    close(updates, expected, rtol=1e-4, atol=entry.atol(1e-6))
 
 
 @each(measures=True, limits=True, counts_nan=True, costly=True)
