@@ -10,6 +10,8 @@ from jax.typing import ArrayLike
 
 from optaxclip._clip.clip_state import needs_state
 
+_FAR, _LIFT = 10.0, 1.1  # See `catch_up`.
+
 
 @dataclasses.dataclass(frozen=True)
 class Measurement:
@@ -84,9 +86,6 @@ def first_state(rule: Rule, groups: int) -> Any:
         return jnp.array(leaf, jax.typeof(leaf).dtype)
 
     return jax.tree.map(own_array, rule.init(groups))
-
-
-_FAR, _LIFT = 10.0, 1.1
 
 
 def tiny_std(mean: jax.Array) -> jax.Array:

@@ -20,6 +20,9 @@ from optaxclip._tree.leaves import Leaf, Stacked
 from optaxclip._tree.limits import Limit, LimitLike
 from optaxclip._tree.selection import Selector
 
+_EACH: dict[str, Any] = {"axis": (-2, -1), "keepdims": True}
+_matmul = functools.partial(jnp.matmul, precision=lax.Precision.HIGHEST)
+
 
 def soft_spectral_clip(
     max_norm: LimitLike,
@@ -85,10 +88,6 @@ def soft_spectral_clip(
         return put_layers(plan, updates, list(map(clip_leaf, plan.chosen, leaves, limits)))
 
     return counting(bounds.check, apply, [limit])
-
-
-_EACH: dict[str, Any] = {"axis": (-2, -1), "keepdims": True}
-_matmul = functools.partial(jnp.matmul, precision=lax.Precision.HIGHEST)
 
 
 @functools.partial(jax.jit, static_argnums=(2, 3))
