@@ -10,8 +10,6 @@ from jax.typing import ArrayLike
 
 from optaxclip._clip.clip_state import needs_state
 
-_FAR, _LIFT = 10.0, 1.1  # See `catch_up`.
-
 
 @dataclasses.dataclass(frozen=True)
 class Measurement:
@@ -91,17 +89,3 @@ def first_state(rule: Rule, groups: int) -> Any:
 def tiny_std(mean: jax.Array) -> jax.Array:
     """The published 1e-6, which shrinks with small norms so that it cannot hide their spikes."""
     return jnp.minimum(1e-6, 1e-5 * mean)
-
-
-def catch_up(
-    m: Measurement, average: jax.Array, was_behind: jax.Array, ready: jax.Array
-) -> tuple[jax.Array, jax.Array]:
-    """The factor for a group's new average, and whether the average is far behind the norms.
-
-    An average of clipped norms cannot follow a large rise. It counts as behind from two norms in a
-    row above ten times its value, until it has reached a norm, and is then lifted by a tenth.
-    """
-    last = m._last_norm
-    far = (m.norm > _FAR * average) & ((last > _FAR * average) | (last == 0))
-    behind = ready & jnp.where(was_behind, m.norm > average, far)
-    return jnp.where(behind, _LIFT, jnp.ones_like(average)), behind

@@ -10,8 +10,9 @@ import optax
 from jax.typing import ArrayLike
 
 from optaxclip._clip.driver import clipper
-from optaxclip._clip.rule import Measurement, Rule, catch_up
+from optaxclip._clip.rule import Measurement, Rule
 from optaxclip._compat.stored import pack, pickled_in, unpack
+from optaxclip._methods.catch_up import FAR_BEHIND, CatchUp
 from optaxclip._norms.norms import vector_norm
 from optaxclip._tree import checks
 from optaxclip._tree.floats import as_float, quotient
@@ -33,6 +34,7 @@ def adagc(
     decay: ArrayLike = 0.99,
     warmup: int = 100,
     max_norm: OneLimit = 1.0,
+    catch_up: ArrayLike | None = FAR_BEHIND,
     per: Per = LEAF,
     ord: Ord = None,
     stacked: Stacked = None,
@@ -45,8 +47,8 @@ def adagc(
     """Clips each group to `ratio` times the moving average of its own clipped norms.
 
     From Wang et al. 2025, arXiv 2502.11034. Here a zero gradient leaves the average alone, and an
-    average that falls ten times behind the norms catches up by 10% a step. So a leaf behind a
-    zero-initialised layer is not silenced for good.
+    average that falls 1000 times behind the norms catches up. So a leaf behind a zero-initialised
+    layer is not silenced for good.
 
     For the shared options, see `help(optaxclip)`.
 
@@ -56,6 +58,9 @@ def adagc(
         warmup: For this many steps, all groups are clipped together. Each average starts from the
             group's least clipped norm in that time, or else from its first non-zero norm.
         max_norm: The limit on the global norm during warm-up.
+        catch_up: After two norms in a row above this many times the average, the average grows by
+            10% a step until it has reached them. None for the paper's rule, which stalls a
+            gradient that starts small, as a LoRA's does.
 
     Examples:
         >>> tx = oc.adagc(1.5, warmup=1)
@@ -69,6 +74,7 @@ def adagc(
     checks.in_range(decay, "decay", 0, 1)
     checks.step_count(warmup, "warmup", 0)
     Limit(max_norm, "max_norm").require_single("the warm-up clips all groups together")
+    lift_for = CatchUp(catch_up)
     options = Options(per, ord, stacked, include, exclude, nonfinite, specs, name)
 
     def init(groups: int) -> AdaGCState:
@@ -89,7 +95,7 @@ def adagc(
         clipped = jnp.minimum(m.norm, limit)
         average = gamma + (1 - as_float(decay)) * (clipped - gamma)
         new = jnp.where(seeded, jnp.where(warming, jnp.minimum(gamma, clipped), average), clipped)
-        lift, behind = catch_up(m, gamma, was_behind, seeded & ~warming)
+        lift, behind = lift_for(m, gamma, was_behind, seeded & ~warming)
         return limit, AdaGCState(jnp.where(clipped > 0, pack(lift * new, behind), stored))
 
     return clipper(Rule(init, update), options, max_norm=max_norm)

@@ -11,8 +11,9 @@ from jax.typing import ArrayLike
 
 from optaxclip._clip.clip_state import keep_rows
 from optaxclip._clip.driver import clipper
-from optaxclip._clip.rule import Measurement, Rule, catch_up, tiny_std
+from optaxclip._clip.rule import Measurement, Rule, tiny_std
 from optaxclip._compat.stored import pack, pickled_in, unpack
+from optaxclip._methods.catch_up import FAR_BEHIND, CatchUp
 from optaxclip._tree import checks
 from optaxclip._tree.floats import as_float, safe_hypot, safe_sqrt
 from optaxclip._tree.grouping import GLOBAL, Nonfinite, Options, Ord, Per
@@ -38,6 +39,7 @@ def zclip(
     mode: Mode = "reciprocal",
     max_norm: LimitLike = 1.0,
     std_floor: ArrayLike = 0.0,
+    catch_up: ArrayLike | None = FAR_BEHIND,
     per: Per = GLOBAL,
     ord: Ord = None,
     stacked: Stacked = None,
@@ -49,8 +51,8 @@ def zclip(
 ) -> optax.GradientTransformationExtraArgs:
     """Clips spikes: norms more than `z_threshold` standard deviations above their moving mean.
 
-    From Kumar et al. 2025, arXiv 2504.02507. Here, statistics that fall ten times behind the norms
-    catch up by 10% a step, and the paper's epsilon shrinks with norms below 0.1.
+    From Kumar et al. 2025, arXiv 2504.02507. Here, statistics that fall 1000 times behind the norms
+    catch up, and the paper's epsilon shrinks with norms below 0.1.
 
     For the shared options, see `help(optaxclip)`.
 
@@ -63,8 +65,11 @@ def zclip(
         max_norm: A fixed limit on top, which is all that acts where the usual norm is above it.
             None for no such limit.
         std_floor: The least standard deviation, as a share of the mean. The published rule (0)
-            takes a lasting rise of less than tenfold for one endless spike, and its limit freezes.
-            With 0.2, the limit follows a threefold rise in about 100 steps.
+            takes a lasting rise for one endless spike, and its limit freezes. With 0.2, the limit
+            follows a threefold rise in about 100 steps.
+        catch_up: After two norms in a row above this many times the average, the average grows by
+            10% a step until it has reached them. None for the paper's rule, which stalls a
+            gradient that starts small, as a LoRA's does.
 
     Examples:
         >>> tx = oc.zclip(warmup=2, mode="mean", max_norm=None)
@@ -79,6 +84,7 @@ def zclip(
     checks.step_count(warmup, "warmup", 1)
     checks.word(mode, "mode", Mode)
     checks.in_range(std_floor, "std_floor", 0)
+    lift_for = CatchUp(catch_up)
 
     def init(groups: int) -> ZClipState:
         return ZClipState(jnp.zeros(groups), jnp.zeros(groups), jnp.zeros(groups, jnp.int32))
@@ -102,7 +108,7 @@ def zclip(
         # Welford's update gives the warm-up its population variance.
         deviation = jnp.where(warming, safe_sqrt(1 - weight) * (x - mean), x - new_mean)
         new_std = safe_hypot(safe_sqrt(1 - weight) * std, safe_sqrt(weight) * deviation)
-        lift, behind = catch_up(m, mean, was_behind, ~warming)
+        lift, behind = lift_for(m, mean, was_behind, ~warming)
         count = optax.safe_increment(state.norms_seen)
         new = ZClipState(pack(lift * new_mean, behind), lift * new_std, count)
         return jnp.minimum(limit, max_norm), keep_rows(m.norm > 0, new, state)

@@ -45,12 +45,12 @@ def in_range(
         raise ValueError(f"`{argument}` must be one finite number, {span}; got {value}.")
 
 
-def ratio(value: Any, argument: str) -> None:
+def ratio(value: Any, argument: str, above: int = 0, off: str = "for no limit") -> None:
     """Checks a ratio that None turns off. Zero, which configs use for that, would stop training."""
     if value is not None and not is_traced(value):
         number = real(value, argument, "a number or None")
-        if number.ndim or not number > 0:
-            raise ValueError(f"`{argument}` must be above 0, or None for no limit; got {value}.")
+        if number.ndim or not number > above:
+            raise ValueError(f"`{argument}` must be above {above}, or None {off}; got {value}.")
 
 
 def integer(value: Any, argument: str, low: float = -math.inf) -> int:

@@ -1,8 +1,10 @@
 """Every name, argument, default and metric key of a release must stay."""
 
+import inspect
 import json
 import pickle
 
+import optax
 import pytest
 
 from helpers import DATA
@@ -31,6 +33,20 @@ def test_an_export_takes_what_it_took(name, released):
             assert now[kind][: len(old)] == old
         if kind != "attributes":
             assert all("=" in added for added in set(now[kind]) - set(old))
+
+
+@each("exports")
+def test_a_new_argument_adds_nothing_to_an_injected_state(name, released):
+    """`optax.inject_hyperparams` stores every numeric argument, defaults too."""
+    if "positional" in released and callable(export := exports()[name]):
+        old = {x.lstrip("*").partition("=")[0] for kind in released.values() for x in kind}
+        new = {k: x for k, x in inspect.signature(export).parameters.items() if k not in old}
+
+        def stand_in(**_):
+            return optax.identity()
+
+        stand_in.__signature__ = inspect.Signature(new.values())
+        assert optax.inject_hyperparams(stand_in)().init(0.0).hyperparams == {}
 
 
 @each("metrics")

@@ -57,7 +57,7 @@ def test_a_pickled_module_can_be_the_first_import():
 
 @pytest.mark.parametrize("tx", [oc.zclip(warmup=2, max_norm=None), oc.adagc(warmup=2)])
 def test_an_average_that_is_far_behind_is_stored_negative(tx):
-    averages = [run(tx, f32(1, 1, 1, 1, *x))[1].rule_state[0] for x in ([1e3], [1e3, 1e3])]
+    averages = [run(tx, f32(1, 1, 1, 1, *x))[1].rule_state[0] for x in ([1e4], [1e4, 1e4])]
     assert averages[0] > 0 > averages[1]
 
 
