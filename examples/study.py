@@ -33,15 +33,22 @@ FAR_RATES = [0.1, 0.3, 1, 3, 10, 30, 100]  # For the variational fit: AdamW's st
 
 
 def guarded(clipper: Callable) -> Callable:
-    return lambda optimizer, stacked, **given: oc.with_clipping(
-        optimizer, clipper(stacked=stacked, **given)
+    return lambda optimizer, task, **given: oc.with_clipping(
+        optimizer, clipper(stacked=task.stacked, **given)
     )
 
 
-def stabilized(
-    optimizer: optax.GradientTransformation, stacked: str | None, **limits: float
+def spectral(
+    optimizer: optax.GradientTransformation, task: tasks.Task, max_norm: float
 ) -> optax.GradientTransformation:
-    return oc.stabilize(optimizer, stacked=stacked, **limits)
+    clipper = oc.soft_spectral_clip(max_norm, axis=dict(task.inputs), stacked=task.stacked)
+    return oc.with_clipping(optimizer, clipper)
+
+
+def stabilized(
+    optimizer: optax.GradientTransformation, task: tasks.Task, **limits: float
+) -> optax.GradientTransformation:
+    return oc.stabilize(optimizer, stacked=task.stacked, **limits)
 
 
 # A builder and its arguments. These are traced, so that methods share their compiled programs.
@@ -57,7 +64,7 @@ METHODS = {
     "ZClip": (guarded(oc.zclip), {}),
     "AdaGC": (guarded(oc.adagc), {}),
     "SPAM": (guarded(oc.spam_clip), {}),
-    "spectral 1": (guarded(oc.soft_spectral_clip), {"max_norm": 1.0}),
+    "spectral 1": (spectral, {"max_norm": 1.0}),
     "median only": (stabilized, BOTH | {"max_change": math.inf}),
     "cap only": (stabilized, BOTH | {"spike_ratio": math.inf}),
     "stabilize": (stabilized, BOTH),
@@ -77,7 +84,7 @@ def make_run(task: tasks.Task, optimizer: str, build: Callable) -> Callable:
 
     @jax.jit
     def run(rate: jax.Array, seed: jax.Array, scale: jax.Array, given: dict) -> jax.Array:
-        tx = build(tasks.optimizer(optimizer, rate, task.steps), task.stacked, **given)
+        tx = build(tasks.optimizer(optimizer, rate, task.steps), task, **given)
         return task.held_out(tasks.train(task, tx, seed, scale))
 
     return run

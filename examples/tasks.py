@@ -17,6 +17,9 @@ from resnet import ResNet
 
 cross_entropy = optax.softmax_cross_entropy_with_integer_labels
 TRANSFORMER = Transformer(width=32, dtype=jnp.float32)
+NOISE, PRIOR = 55.0, 100.0  # The standard deviations of the variational fit.
+CONVOLUTIONS = tuple((f"{name}/kernel", (0, 1, 2)) for name in ("stem", "first", "second"))
+ATTENTION = (*((f"{name}/kernel", 0) for name in ("query", "key", "value")), ("out/kernel", (0, 1)))
 
 
 class Task(NamedTuple):
@@ -25,12 +28,15 @@ class Task(NamedTuple):
     held_out: Callable[[Any], jax.Array]
     steps: int
     stacked: str | None = None
+    inputs: tuple = ()  # Patterns of the kernels above rank 2, each with its input axes.
 
 
 def optimizer(name: str, rate: jax.Array, steps: int) -> optax.GradientTransformation:
     shape = optax.warmup_cosine_decay_schedule(0.0, 1.0, max(1, steps // 20), steps)
     if name == "SGD":
         return optax.sgd(lambda step: rate * shape(step), momentum=0.9)
+    if name == "Muon":
+        return optax.contrib.muon(lambda step: rate * shape(step))
     return optax.adamw(lambda step: rate * shape(step))
 
 
@@ -93,14 +99,18 @@ def resnet() -> Task:
         return loss_on(params, jax.tree.map(lambda x: x[chosen], seen))
 
     return Task(
-        lambda key: nnx.state(build(nnx.Rngs(key))), loss, lambda p: loss_on(p, test), steps=400
+        lambda key: nnx.state(build(nnx.Rngs(key))),
+        loss,
+        lambda p: loss_on(p, test),
+        steps=400,
+        inputs=CONVOLUTIONS,
     )
 
 
 def _characters(
-    init: Callable, predict: Callable, texts: tuple, steps: int, bad: float = 0.0
+    init: Callable, predict: Callable, texts: tuple, steps: int, bad: float = 0.0, weight: float = 1
 ) -> Task:
-    """A share `bad` of the batches has random targets, and 300 times the weight."""
+    """A share `bad` of the batches has random targets, and that `weight`."""
     seen, unseen = map(jnp.asarray, texts)
 
     def loss_on(params: Any, text: jax.Array, size: int, key: jax.Array, bad: float) -> jax.Array:
@@ -110,7 +120,7 @@ def _characters(
         is_bad = jax.random.bernoulli(bad_key, bad)
         noise = jax.random.randint(target_key, (size, LENGTH), 0, VOCABULARY)
         nats = cross_entropy(predict(params, rows[:, :-1]), jnp.where(is_bad, noise, rows[:, 1:]))
-        return jnp.where(is_bad, 300, 1) * nats.mean()
+        return jnp.where(is_bad, weight, 1) * nats.mean()
 
     return Task(
         init,
@@ -127,8 +137,9 @@ def _linen(model: nn.Module) -> tuple[Callable, Callable]:
     )
 
 
-def transformer(bad: float = 0.0) -> Task:
-    return _characters(*_linen(TRANSFORMER), data.text(), 2000, bad)._replace(stacked="layers")
+def transformer(bad: float = 0.0, weight: float = 300) -> Task:
+    task = _characters(*_linen(TRANSFORMER), data.text(), 2000, bad, weight)
+    return task._replace(stacked="layers", inputs=ATTENTION)
 
 
 class Recurrent(nn.Module):
@@ -171,17 +182,16 @@ def lora() -> Task:
 def variational() -> Task:
     """Mean-field Bayesian regression. All 22 parameters start at zero, and one must reach 150."""
     (inputs, targets), test = data.diabetes()
-    noise, prior = 55.0, 100.0
 
     def loss(q: dict, key: jax.Array) -> jax.Array:
         """The negative evidence lower bound, summed over the data as is usual."""
         weights = q["mean"] + jnp.exp(q["log_std"]) * jax.random.normal(key, q["mean"].shape)
-        misfit = jnp.square((inputs @ weights - targets) / noise).sum() / 2
-        return misfit + jnp.square(weights / prior).sum() / 2 - q["log_std"].sum()
+        misfit = jnp.square((inputs @ weights - targets) / NOISE).sum() / 2
+        return misfit + jnp.square(weights / PRIOR).sum() / 2 - q["log_std"].sum()
 
     def held_out(q: dict) -> jax.Array:
         spread = jnp.square(test[0]) @ jnp.exp(2 * q["log_std"])
-        return (jnp.square(test[0] @ q["mean"] - test[1]) + spread).mean() / (2 * noise**2)
+        return (jnp.square(test[0] @ q["mean"] - test[1]) + spread).mean() / (2 * NOISE**2)
 
     zeros = jnp.zeros(inputs.shape[1])
     return Task(lambda key: {"mean": zeros, "log_std": zeros}, loss, held_out, steps=400)

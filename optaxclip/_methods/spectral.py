@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import math
 from typing import Any
 
 import jax
@@ -14,10 +15,12 @@ from jax import lax
 
 from optaxclip._clip.elementwise import Bounds, counting, put_layers
 from optaxclip._tree import checks, mesh
+from optaxclip._tree.axes import Axis, InputAxes
 from optaxclip._tree.floats import safe_sqrt, widen
 from optaxclip._tree.grouping import GLOBAL, Nonfinite, Options
 from optaxclip._tree.leaves import Leaf, Stacked
 from optaxclip._tree.limits import Limit, LimitLike
+from optaxclip._tree.plan import Plan
 from optaxclip._tree.selection import Selector
 
 _EACH: dict[str, Any] = {"axis": (-2, -1), "keepdims": True}
@@ -28,6 +31,7 @@ def soft_spectral_clip(
     max_norm: LimitLike,
     *,
     steps: int = 10,
+    axis: Axis = None,
     stacked: Stacked = None,
     include: Selector = None,
     exclude: Selector = None,
@@ -36,17 +40,22 @@ def soft_spectral_clip(
 ) -> optax.GradientTransformationExtraArgs:
     """Turns each singular value `s` of each matrix into `s / sqrt(1 + (s / max_norm)**2)`.
 
-    From Jiang, Semenov and Stich 2026, arXiv 2603.14315. A leaf's last two axes are a matrix, and
-    any before them index separate ones. A vector is one row. Being smooth, it also shrinks what is
-    under the limit a little. It has no metrics, and gathers a matrix that is split over devices.
+    From Jiang, Semenov and Stich 2026, arXiv 2603.14315. Without `axis`, a leaf's last two axes are
+    a matrix, and any before them index separate ones. A vector is one row. Being smooth, it also
+    shrinks what is under the limit a little. It has no metrics, and gathers a matrix that is split
+    over devices.
 
     For the shared options, see `help(optaxclip)`.
 
     Args:
         max_norm: The bound on the spectral norm. A dict gives bounds by leaf.
-        steps: Newton-Schulz iterations, of three matrix products each. The bound holds with any
+        steps: Newton-Schulz iterations, of three matrix products each. A matrix whose shorter side
+            is above 32, 160, 800 and so on gets one more for each. The bound holds with any
             number. With 10, the formula holds to 1% while the largest singular value is under 15
             times `max_norm`; beyond that, the lesser ones come out smaller.
+        axis: The input axes, or a `{pattern: axes}` dict. They are folded into the rows of one
+            matrix, and all the others into its columns. An attention's `(in, heads, dim)` needs 0,
+            its `(heads, dim, out)` needs `(0, 1)`, and a 2-D convolution `(0, 1, 2)`.
         nonfinite: What becomes of a matrix that holds a NaN or Inf.
 
     Examples:
@@ -60,34 +69,50 @@ def soft_spectral_clip(
     if limit.patterns is None:
         limit.require_single("or give a {pattern: limit} dict")
     options = Options(GLOBAL, None, stacked, include, exclude, nonfinite, specs)
-    bounds = Bounds(limit, None, options)
+    bounds, inputs = Bounds(limit, None, options), InputAxes(axis)
 
-    def clip_leaf(leaf: Leaf, x: jax.Array, bound: jax.Array) -> jax.Array:
+    def check(tree: Any) -> tuple[Plan, list[tuple[int, ...] | None]]:
+        plan = bounds.check(tree)
+        return plan, inputs.by_leaf(plan, lambda leaf: None)
+
+    def clip_leaf(
+        leaf: Leaf, given: tuple[int, ...] | None, x: jax.Array, bound: jax.Array
+    ) -> jax.Array:
         if len(leaf.split) > x.ndim and any(leaf.split):  # A vector that pmap cut into scalars.
-            return clip_leaf(dataclasses.replace(leaf, shape=(1,)), x[None], bound)[0]
-        # The layers go first, and a scalar or a vector becomes one row.
-        order, layers = (*leaf.layer_axes, *leaf.own_axes), len(leaf.layer_axes)
-        missing = range(layers, layers + 2 - len(leaf.own_axes))
+            return clip_leaf(dataclasses.replace(leaf, shape=(1,)), None, x[None], bound)[0]
+        spanned = leaf.own_axes[-2:] if given is None else leaf.own_axes
+        rows = spanned[:-1] if given is None else given
+        apart = [i for i in range(x.ndim) if i not in spanned]
+        order = (*apart, *rows, *(i for i in spanned if i not in rows))
 
         def as_matrices(y: jax.Array) -> jax.Array:
-            return lax.expand_dims(lax.broadcast_to_rank(y, x.ndim).transpose(order), missing)
+            y, first = lax.broadcast_to_rank(y, x.ndim).transpose(order), len(apart)
+            return y.reshape(*y.shape[:first], math.prod(y.shape[first : first + len(rows)]), -1)
 
         def clip_whole(y: jax.Array) -> jax.Array:
-            y, limits = as_matrices(widen(y)), as_matrices(bound)
             with mesh.context_of([y]):
-                y = soft_clip(y, limits, count, options.zero_nonfinite)
-            return lax.squeeze(y, missing).transpose(np.argsort(order)).astype(x.dtype)
+                z = soft_clip(
+                    as_matrices(widen(y)), as_matrices(bound), count, options.zero_nonfinite
+                )
+                z = z.reshape([y.shape[i] for i in order])
+            return z.transpose(np.argsort(order)).astype(x.dtype)
 
-        return mesh.on_whole(clip_whole, x, leaf.own_axes[-2:], leaf.split) if x.size else x
+        return mesh.on_whole(clip_whole, x, spanned, leaf.split) if x.size else x
 
     def apply(updates: Any, step: jax.Array | None, *_: Any) -> Any:
-        plan = bounds.check(updates)
+        plan, axes = check(updates)
         leaves = plan.take(updates)
         mesh.require_bound(plan.mesh_axes)
         (limits,) = bounds.by_leaf(plan, leaves, step)
-        return put_layers(plan, updates, list(map(clip_leaf, plan.chosen, leaves, limits)))
+        return put_layers(plan, updates, list(map(clip_leaf, plan.chosen, axes, leaves, limits)))
 
-    return counting(bounds.check, apply, [limit])
+    return counting(check, apply, [limit])
+
+
+def _extra_steps(side: int) -> int:
+    """The start is scaled by a bound on the largest eigenvalue, which can be `(1 + √side) / 2`
+    times too high. Ten steps allow for a side of 32, and each further one for 2.25² times that."""
+    return 0 if side <= 32 else 1 + _extra_steps(math.ceil(side / 5))
 
 
 @functools.partial(jax.jit, static_argnums=(2, 3))
@@ -119,7 +144,7 @@ def soft_clip(x: jax.Array, limit: jax.Array, steps: int, zero_nonfinite: bool) 
 
     total = jnp.maximum(shift + top, 1).astype(x.dtype)  # Below 1 only if all is zero.
     start = (shift.astype(x.dtype) * eye + gram) / total
-    _, inverse = lax.fori_loop(0, steps, refine, (start, eye))
+    _, inverse = lax.fori_loop(0, steps + _extra_steps(x.shape[-2]), refine, (start, eye))
     shrunk = jnp.where(under, x, scaled * bounded.astype(x.dtype)) / jnp.sqrt(total)
     result = jnp.where(jnp.isinf(limit), x, _matmul(inverse, shrunk))
     return jnp.where(finite, result, 0 if zero_nonfinite else jnp.nan)

@@ -1,11 +1,13 @@
 """The soft spectral clip, against an SVD."""
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 
 import optaxclip as oc
-from helpers import INF, NAN, close, f32, f64, once, random_like, same_bits
+from helpers import INF, NAN, close, f32, f64, once, random_like, same_bits, slow
+from meshes import make_mesh, on_shards, place
 
 
 def soft64(x, limit):
@@ -77,3 +79,40 @@ def test_a_nan_or_inf_spoils_its_own_matrix(nonfinite, bad):
     grads = jnp.stack([f32(NAN, 1), f32(1, -INF), f32(0, 3)])[:, None]
     clipped, _ = once(oc.soft_spectral_clip(4.0, nonfinite=nonfinite), grads)
     close(clipped[:, 0], [[bad, bad], [bad, bad], [0, 2.4]])
+
+
+@pytest.mark.full_compiler
+@pytest.mark.parametrize("side", [32, 160, slow(1024)])
+def test_ten_steps_are_within_one_percent_at_any_size(side):
+    gaussian = f64(random_like((side, side)))
+    u, s, v = np.linalg.svd(gaussian)
+    for values in (14.9 * s / s[0], np.where(s > np.median(s), 14.9, 0.01)):
+        clipped, _ = once(oc.soft_spectral_clip(1.0), np.float32((u * values) @ v))
+        close(np.diag(u.T @ f64(clipped) @ v.T), values / np.hypot(1, values), 0.01, 1e-5)
+
+
+def test_axis_folds_a_kernel_into_one_matrix():
+    shapes = {"query": (6, 3, 2, 4), "out": (2, 3, 4, 6), "gate": (2, 3, 4, 6), "bias": (5, 3)}
+    grads = random_like({"s": shapes})
+    tx = oc.soft_spectral_clip(1.5, axis={"query": 0, "out": (1, 0), "bias": 0}, stacked={"s": 1})
+    found = once(tx, grads)[0]["s"]
+    for name, matrices in {"query": (6, 8), "out": (8, 6), "gate": (2, 4, 6), "bias": (5,)}.items():
+        for layer in range(3):
+            expected = soft64(grads["s"][name][:, layer].reshape(matrices), 1.5)
+            close(found[name][:, layer].reshape(matrices), expected, atol=1e-5)
+
+
+def test_the_input_axes_may_be_anywhere_and_split():
+    grads, spec = random_like((4, 3, 2)), jax.P("x", None, "y")
+    expected = soft64(np.moveaxis(f64(grads), 1, 0).reshape(3, 8), 1.0)
+    expected = np.moveaxis(expected.reshape(3, 4, 2), 0, 1)
+    by_specs, by_types = (oc.soft_spectral_clip(1.0, axis=-2, specs=x) for x in (spec, None))
+    close(on_shards(lambda x: once(by_specs, x)[0], spec, spec)(grads), expected, atol=1e-5)
+    placed = place(grads, make_mesh("2d", jax.sharding.AxisType.Explicit), spec)
+    close(jax.jit(lambda x: once(by_types, x)[0])(placed), expected, atol=1e-5)
+
+
+@pytest.mark.parametrize("axis", [3, (0, 0), {"nothing": 0}], ids=str)
+def test_a_wrong_axis_is_named_at_init(axis):
+    with pytest.raises(ValueError, match="`axis`"):
+        oc.soft_spectral_clip(1.0, axis=axis).init(random_like({"kernel": (2, 3, 4)}))
