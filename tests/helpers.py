@@ -1,5 +1,6 @@
 import functools
 import pathlib
+import statistics
 
 import jax
 import jax.numpy as jnp
@@ -31,6 +32,19 @@ def norm64(tree, p=2.0):
 def clip64(tree, limit, p=2.0):
     norm = norm64(tree, p)
     return jax.tree.map(lambda x: f64(x) * (limit / norm if norm > limit else 1), tree)
+
+
+def median_limit64(seen, ratio, window, recurring):
+    """The limit of `clip_by_median` after the norms `seen`."""
+    if not (recent := sorted(seen[-window:])):
+        return INF
+    median = statistics.median_low(recent)
+    for _ in range(2):
+        if recent[-1] > 100 * median:
+            recent.pop()
+    if recurring and len(recent) >= recurring and recent[-recurring] > ratio * median:
+        return max(ratio * median, min(ratio * recent[-recurring], 100 * median))
+    return ratio * median
 
 
 def random_like(shapes, seed=0, scale=1.0, dtype=jnp.float32):

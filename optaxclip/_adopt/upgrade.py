@@ -4,6 +4,7 @@ Clippers and guards are lifted out of both states, and what remains must agree.
 """
 
 import itertools
+import warnings
 from collections.abc import Iterator
 from typing import Any
 
@@ -139,6 +140,8 @@ def _match_windows(olds: list[Node], news: list[Node]) -> Iterator[list[_Move]]:
         if new:
             yield _moves(old.fields["gradient_step"], new.fields["gradient_step"], True)
         if new and _contents(old) == _contents(new):
+            if ("acc_loss" in old.fields) != ("acc_loss" in new.fields):
+                _warn_of_sums(old.read("mini_step"))
             # optax.MultiSteps, which has no `acc_loss`, wants zeros in a closed window.
             yield _moves([old], [new], "acc_loss" in new.fields or is_open)
         elif checks.is_traced(is_open) or is_open:
@@ -149,6 +152,16 @@ def _match_windows(olds: list[Node], news: list[Node]) -> Iterator[list[_Move]]:
                 f"Upgrade{', outside jit,' * traced} a state that was saved right after an "
                 "optimizer step or a `flush`."
             )
+
+
+def _warn_of_sums(count: Any) -> None:
+    if checks.is_traced(count) or (np.asarray(count) > 1).any():
+        warnings.warn(
+            "An open window moves between optax.MultiSteps and with_clipping as a mean, and no "
+            "state says whether MultiSteps had use_grad_mean=False. If it had, the next step is "
+            "wrong: upgrade a state that was saved right after an optimizer step.",
+            stacklevel=4,
+        )
 
 
 def _contents(window: Node) -> Any:

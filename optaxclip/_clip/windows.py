@@ -52,6 +52,22 @@ def lower_median(window: Window) -> jax.Array:
     return jnp.take_along_axis(ranked, middle, axis=1, mode="clip")[:, 0]
 
 
+def largest(window: Window, rank: jax.Array) -> jax.Array:
+    """Each group's value of that rank, counted from 0; zero if it has too few."""
+    ranked = jnp.sort(as_float(window.recent), axis=1, descending=True)
+    return _at(ranked, rank)
+
+
+def oldest(window: Window) -> jax.Array:
+    return _at(as_float(window.recent), window.filled - 1)
+
+
+def _at(rows: jax.Array, index: jax.Array) -> jax.Array:
+    return jnp.where(lax.broadcasted_iota(jnp.int32, rows.shape, 1) == index[:, None], rows, 0).sum(
+        1
+    )
+
+
 def percentile(window: Window, percent: ArrayLike) -> jax.Array:
     """Linearly interpolated; inf for an empty window.
 

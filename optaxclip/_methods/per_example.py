@@ -120,7 +120,8 @@ class _ExampleView(View):
     def _without_padding(self, leaf: Any) -> Any:
         if not is_inexact(leaf):
             return leaf
-        return jnp.where(_along(self.weights > 0, leaf), leaf, jnp.zeros_like(leaf))
+        x = mesh.not_reduced(leaf)
+        return mesh.reduced_like(jnp.where(_along(self.weights > 0, x), x, jnp.zeros_like(x)), leaf)
 
     def measure(self, grads: Measured) -> list[Norm]:
         return []  # No one else has a use for these norms, so they wait until they are needed.
@@ -147,7 +148,8 @@ class _ExampleView(View):
         def combine(x: Any, like: Any) -> Any:
             if not is_inexact(x):
                 return x
-            return self._weigh(widen(x), shares).astype(jnp.result_type(like))
+            mean = self._weigh(widen(mesh.not_reduced(x)), shares).astype(jnp.result_type(like))
+            return mesh.reduced_like(mean, x)
 
         return jax.tree.map(combine, super().finish(clipped), self.tree)
 

@@ -13,7 +13,7 @@ from optaxclip._clip import clip_state
 from optaxclip._clip.elementwise import Bounds, clamp, put_layers
 from optaxclip._clip.rule import times
 from optaxclip._compat.stored import pickled_in
-from optaxclip._tree import checks
+from optaxclip._tree import checks, mesh
 from optaxclip._tree.floats import as_float, is_inexact, safe_hypot, safe_sqrt, widen
 from optaxclip._tree.grouping import GLOBAL, Nonfinite, Options
 from optaxclip._tree.leaves import Stacked
@@ -73,7 +73,7 @@ def spam_clip(
 
     def init(params: Any) -> SpamState:
         def zeros(x: Any) -> jax.Array | None:
-            return jnp.zeros_like(widen(x).real) if is_inexact(x) else None
+            return jnp.zeros_like(widen(mesh.not_reduced(x)).real) if is_inexact(x) else None
 
         selected = bounds.check(params).only_selected(params)
         return SpamState(jnp.zeros((), jnp.int32), jax.tree.map(zeros, selected))

@@ -12,7 +12,7 @@ from jax.typing import ArrayLike
 from optaxclip._clip import clip_state
 from optaxclip._clip.driver import View
 from optaxclip._clip.measured import Measured
-from optaxclip._tree import checks
+from optaxclip._tree import checks, mesh
 from optaxclip._tree.floats import as_float, cast_like, is_inexact, widen
 from optaxclip._tree.grouping import LEAF, Options
 from optaxclip._tree.leaves import Stacked
@@ -89,4 +89,4 @@ def stable_adamw(
 
 
 def _floats(tree: Any) -> Any:
-    return jax.tree.map(lambda x: widen(x) if is_inexact(x) else None, tree)
+    return jax.tree.map(lambda x: widen(mesh.not_reduced(x)) if is_inexact(x) else None, tree)

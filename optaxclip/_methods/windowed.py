@@ -20,11 +20,15 @@ from optaxclip._tree.leaves import Stacked
 from optaxclip._tree.limits import LimitLike
 from optaxclip._tree.selection import Selector
 
+_CEILING = 100  # Times the median: the most that recurring norms can raise the limit to.
+_WILD_ONES = 2  # Of the norms above that, so many do not count as recurring.
+
 
 def clip_by_median(
     ratio: ArrayLike | None = 2.0,
     *,
     window: int = 50,
+    recurring: int | None = None,
     max_norm: LimitLike = None,
     per: Per = GLOBAL,
     ord: Ord = None,
@@ -45,6 +49,10 @@ def clip_by_median(
     Args:
         ratio: How far above the median a norm may rise. None for no such limit.
         window: How many norms to keep, as they were before clipping.
+        recurring: How many norms above the limit, in one window, make such norms ordinary. The
+            limit is then `ratio` times the `recurring`-th largest, and at most 100 times the
+            median. Of the norms above 100 times the median, two do not count. With None, a signal
+            that only some batches hold is cut away, such as that of rare labels.
         max_norm: A fixed limit on top. It is the only one on the first gradient.
 
     Examples:
@@ -57,12 +65,24 @@ def clip_by_median(
     """
     checks.ratio(ratio, "ratio")
     length = checks.integer(window, "window", 1)
+    if recurring is not None and checks.integer(recurring, "recurring", 1) > length:
+        raise ValueError(f"`recurring` must be at most `window`, {length}; got {recurring}.")
 
     def init(groups: int) -> Window:
         return windows.empty(groups, length)
 
     def update(m: Measurement, history: Window, max_norm: jax.Array) -> tuple[jax.Array, Window]:
-        limit = times(as_float(jnp.inf if ratio is None else ratio), windows.lower_median(history))
+        factor, median = (
+            as_float(jnp.inf if ratio is None else ratio),
+            windows.lower_median(history),
+        )
+        limit = times(factor, median)
+        if recurring is not None:
+            ceiling = _CEILING * median
+            wild = (as_float(history.recent) > ceiling[:, None]).sum(1, jnp.int32)
+            high = windows.largest(history, int(recurring) - 1 + jnp.minimum(wild, _WILD_ONES))
+            raised = jnp.minimum(times(factor, high), ceiling)
+            limit = jnp.where(high > limit, jnp.maximum(limit, raised), limit)
         return jnp.minimum(limit, max_norm), windows.push(history, m.norm, m.norm > 0)
 
     options = Options(per, ord, stacked, include, exclude, nonfinite, specs, name)

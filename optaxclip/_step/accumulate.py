@@ -13,11 +13,14 @@ from jax.typing import ArrayLike
 
 from optaxclip._clip import clip_state
 from optaxclip._compat.stored import pickled_in
+from optaxclip._tree import mesh
 from optaxclip._tree.floats import as_float, cast_like, is_inexact, widen
 from optaxclip._tree.paths import inexact_shapes, show
 from optaxclip._tree.plan import Plan
 
 Every = int | Callable[[jax.Array], ArrayLike]
+# The mean loss of a window that has been given none. The stored format has no field to say so.
+_NO_LOSS = float(jnp.finfo(jnp.float32).tiny)
 
 
 @pickled_in("_accumulate")
@@ -64,7 +67,7 @@ def initial(plan: Plan, params: Any, inner_state: Any, *, weighted: bool) -> Acc
         mini_step=jnp.zeros((), jnp.int32),
         gradient_step=jnp.zeros((), jnp.int32),
         acc_grads=jax.tree.map(
-            lambda x: jnp.zeros_like(widen(x)) if is_inexact(x) else None,
+            lambda x: jnp.zeros_like(widen(mesh.not_reduced(x))) if is_inexact(x) else None,
             plan.only_selected(params),
         ),
         acc_loss=jnp.zeros((), float),
@@ -112,14 +115,20 @@ def add(
             return new
         # Not mean + share * (new - mean), where the difference can overflow.
         old = old_share.astype(mean.dtype) * jnp.where(before > 0, mean, 0)
-        new = new_share.astype(mean.dtype) * jnp.where(good, cast_like(new, mean), 0)
+        new = new_share.astype(mean.dtype) * jnp.where(
+            good, cast_like(mesh.not_reduced(new), mean), 0
+        )
         return jnp.where(good, old + new, mean)
 
     count = clip_state.count_if(state.mini_step, good)
     wanted = jnp.asarray(every(state.gradient_step) if callable(every) else every, jnp.int32)
     due = (good & (count >= wanted)) | (flush & (count > 0))
-    loss = fold_in(as_float(0) if loss is None else loss, state.acc_loss)
-    mean = Mean(jax.tree.map(fold_in, grads, state.acc_grads), loss, total, due)
+    so_far = jnp.where(before > 0, state.acc_loss, _NO_LOSS)
+    # A micro-batch without a loss counts as the mean so far, or as the first loss to come.
+    if loss is not None:
+        first = good & (so_far == _NO_LOSS)
+        so_far = jnp.where(first, cast_like(loss, so_far), fold_in(loss, so_far))
+    mean = Mean(jax.tree.map(fold_in, grads, state.acc_grads), so_far, total, due)
     count = jnp.where(due, 0, count)
     fields = {
         "mini_step": count,

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import warnings
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -24,6 +25,7 @@ from optaxclip._tree import checks, mesh
 from optaxclip._tree.floats import as_float, cast_like, is_inexact, widen, widest_real
 from optaxclip._tree.grouping import Options, Ord
 from optaxclip._tree.limits import Limit, OneLimit
+from optaxclip._tree.paths import flatten, show
 from optaxclip._tree.plan import Plan
 from optaxclip._tree.selection import Selector
 
@@ -90,7 +92,7 @@ def skip_bad_steps(
 
     def init(params: Any) -> SkipState:
         options.plan(params)
-        return guard.init(wrapped.init(params))
+        return guard.init(checked_moments(wrapped.init(params)))
 
     def update(
         updates: Any, state: SkipState, params: Any = None, **extra: Any
@@ -98,7 +100,7 @@ def skip_bad_steps(
         guard.check(state)
         check_spelling(extra)
         plan, grads = options.plan(updates), Measured(updates)
-        call = Call(plan, updates)
+        call = Call(plan, grads)
         loss, void = call.loss(extra.get("value")), call.flag(extra.pop("skip", None), "skip")
         clips = any(map(is_clipper_state, jax.tree.leaves(state.inner_state, is_clipper_state)))
         unsafe = False if clips else norm_overflows(grads.norm(plan), plan.chosen)
@@ -229,6 +231,24 @@ class Guard:
 
 def is_clipper_state(state: Any) -> bool:
     return isinstance(state, ClipState | ClipByValueState)
+
+
+def checked_moments(state: Any) -> Any:
+    """Warns of an optimizer's state that is too narrow, since a guard keeps it in its dtypes.
+
+    A first moment in bfloat16 is a common and sound way to save memory.
+    """
+    for path, leaf in flatten(state):
+        dtype = jnp.result_type(leaf) if is_inexact(leaf) else None
+        if dtype == jnp.float16 or (dtype == jnp.bfloat16 and "nu" in path):
+            warnings.warn(
+                f"The optimizer keeps {show(path)} in {dtype}, in which a moment overflows, "
+                "vanishes or stops moving. Keep the weights in float32, or make the state with "
+                "tx.init(optax.tree.cast(params, jnp.float32)).",
+                stacklevel=3,
+            )
+            break
+    return state
 
 
 def norm_overflows(norm: jax.Array, leaves: list[Any]) -> jax.Array:

@@ -13,6 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
+from optaxclip._clip.measured import Measured
 from optaxclip._tree import checks, mesh
 from optaxclip._tree.floats import as_float, unscaled
 from optaxclip._tree.grouping import Options
@@ -23,8 +24,8 @@ from optaxclip._tree.selection import Selector
 class Call:
     """The scalars of one call, each averaged over the devices that must reach the same decision."""
 
-    def __init__(self, plan: Plan, updates: Any):
-        self._split_over, self._leaves = plan.mesh_axes, plan.take(updates)
+    def __init__(self, plan: Plan, grads: Measured):
+        self._plan, self._grads, self._leaves = plan, grads, plan.take(grads.given)
 
     def number(self, value: Any, keyword: str, meaning: str) -> jax.Array:
         number = as_float(value)
@@ -32,7 +33,14 @@ class Call:
             raise ValueError(f"`{keyword}` must be {meaning}, got shape {number.shape}.")
         if not checks.is_traced(value):
             return number.reshape(())
-        return mesh.pmean(number.reshape(()), mesh.to_agree(number, self._leaves, self._split_over))
+        split_over = self._plan.mesh_axes
+        number = mesh.pmean(number.reshape(()), mesh.to_agree(number, self._leaves, split_over))
+        # Without `specs`, the devices may be in loops of their own, and must not wait for others.
+        for axis in mesh.unmarked_axes() if self._plan.has_specs else ():
+            if axis not in split_over:
+                replicas = mesh.is_same_over(axis, self._grads.norm(self._plan))
+                number = jnp.where(replicas, mesh.pmean(number, (axis,)), number)
+        return number
 
     def loss(self, value: Any) -> jax.Array | None:
         return None if value is None else self.number(value, "value", "the scalar loss, averaged")

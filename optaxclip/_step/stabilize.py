@@ -8,12 +8,14 @@ from typing import Any
 import optax
 from jax.typing import ArrayLike
 
+from optaxclip._clip.clip_state import ClipState
 from optaxclip._compat import xla
 from optaxclip._methods.fixed import clip_by_global_norm
 from optaxclip._methods.update_ratio import clip_by_update_ratio
 from optaxclip._methods.windowed import clip_by_median
 from optaxclip._step.accumulate import Every
-from optaxclip._step.step import choose_monitor, optimizer_state, with_clipping
+from optaxclip._step.restart import began_wild, restarted
+from optaxclip._step.step import Step, choose_monitor, optimizer_state, step_guard
 from optaxclip._tree import checks, mesh
 from optaxclip._tree.grouping import GLOBAL, Options, Per
 from optaxclip._tree.leaves import Stacked
@@ -22,6 +24,8 @@ from optaxclip._tree.selection import Selector
 
 # Smaller models, such as adapters, must move far for their size. See docs/study.md.
 MIN_PARAM_NORM = 30.0
+# Of the last 50 norms. Fewer let corrupt batches in, and more lose a rare signal: docs/healthy.md.
+RECURRING = 4
 
 
 def stabilize(
@@ -46,15 +50,16 @@ def stabilize(
     It skips a step that is not finite, clips the gradient with `clip_by_median`, runs the
     optimizer, and caps its update with `clip_by_update_ratio`. An update that is not finite becomes
     zero. The three stages report under `skip/`, `clip/` and `update/`. A quiet monitor watches each
-    leaf, so `report` can say which layer went wrong.
+    leaf, so `report` can say which layer went wrong. If the next few norms show that the first
+    gradient was wild, the optimizer starts afresh.
 
     `update` needs `params`. Its keywords, and the options from `accumulate` on, are those of
     `with_clipping`.
 
     Args:
         optimizer: Any Optax optimizer. For a schedule-free one or a line search, turn the cap off.
-        spike_ratio: The largest gradient norm, as a multiple of the median of the last 50. None for
-            no limit.
+        spike_ratio: The largest gradient norm, as a multiple of the median of the last 50. If 4 of
+            those were higher, such norms count as ordinary. None for no limit.
         max_change: The largest update, as a share of the norm of all the weights, or a schedule of
             it. A norm below 30 counts as 30, and weights whose norm grew in the previous step may
             move that much further. None for no cap, and then `params` is optional.
@@ -81,23 +86,33 @@ def stabilize(
         cap = clip_by_update_ratio(
             max_change, min_param_norm=MIN_PARAM_NORM, allow_growth=True, **shared
         )
-    return with_clipping(
-        _capped(optimizer, cap, Options(exclude=exclude, specs=specs)),
-        clip_by_median(spike_ratio, per=per, stacked=stacked, specs=specs),
-        accumulate=accumulate,
-        weight_by=weight_by,
-        skip_above=skip_above,
-        skip_ratio=skip_ratio,
-        skip_sigma=skip_sigma,
-        exclude=exclude,
-        monitor=choose_monitor(monitor, stacked=stacked, specs=specs),
-        specs=specs,
-        name=name,
+
+    def forget_wild_start(
+        state: Any, grads: Any, params: Any, before: ClipState, after: ClipState
+    ) -> Any:
+        if spike_ratio is None:
+            return state
+        own, last = state
+        return restarted(
+            optimizer, own, grads, params, began_wild(before, after, spike_ratio)
+        ), last
+
+    options = Options(exclude=exclude, specs=specs)
+    step = Step(
+        _capped(optimizer, cap, options, needs_params=max_change is not None),
+        clip_by_median(spike_ratio, recurring=RECURRING, per=per, stacked=stacked, specs=specs),
+        step_guard(name, skip_above, skip_sigma, skip_ratio),
+        options,
+        accumulate,
+        weight_by,
+        choose_monitor(monitor, stacked=stacked, specs=specs),
+        forget_wild_start,
     )
+    return optax.GradientTransformationExtraArgs(step.init, step.update)
 
 
 def _capped(
-    optimizer: optax.GradientTransformation, cap: Any, capped: Options
+    optimizer: optax.GradientTransformation, cap: Any, capped: Options, *, needs_params: bool
 ) -> optax.GradientTransformation:
     """`optax.chain(optimizer, cap)`, which stores one copy of the updates and not two."""
 
@@ -106,6 +121,12 @@ def _capped(
 
     @functools.wraps(optimizer.update)  # The step reads the keywords that the optimizer names.
     def update(updates: Any, state: Any, params: Any = None, **extra: Any) -> tuple[Any, Any]:
+        if params is None and needs_params:
+            raise ValueError(
+                "stabilize caps each update by the size of the weights, so call "
+                "update(grads, state, params). If your loop cannot pass them, turn the cap off: "
+                "stabilize(optimizer, max_change=None)."
+            )
         own, last = state
         inner = optax.with_extra_args_support(optimizer)
         steps, own = inner.update(updates, own, params, **extra)

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -24,6 +26,7 @@ from optaxclip._step.guard import (
     Guard,
     Sighting,
     SkipState,
+    checked_moments,
     is_clipper_state,
     norm_overflows,
     tree_overflows,
@@ -98,17 +101,19 @@ def with_clipping(
     if hasattr(clipper, "items") or not hasattr(clipper, "init"):
         clipper = by_name.build(by_name.settings(clipper, "clipper"), specs)
     checks.transformation(clipper, "clipper")
-    spelling = ("skip_above", "skip_sigma", "skip_ratio")
     step = Step(
         optimizer,
         clipper,
-        Guard(name, skip_above, skip_sigma, skip_ratio, spelling=spelling),
+        step_guard(name, skip_above, skip_sigma, skip_ratio),
         Options(exclude=exclude, specs=specs),
-        accumulate if callable(accumulate) else checks.integer(accumulate, "accumulate", 1),
+        accumulate,
         weight_by,
         choose_monitor(monitor, specs=specs),
     )
     return optax.GradientTransformationExtraArgs(step.init, step.update)
+
+
+step_guard = functools.partial(Guard, spelling=("skip_above", "skip_sigma", "skip_ratio"))
 
 
 def choose_monitor(given: Any, **shared: Any) -> Monitor | None:
@@ -129,6 +134,9 @@ class Step:
 
     Without a monitor, an `EmptyState` is in its place. With accumulation, a guard on micro-batches
     holds the accumulator, which holds that guard.
+
+    `revise(state, grads, params, before, after)` gives the state that the optimizer is to step
+    from, and is shown the clipper's state before and after this gradient.
     """
 
     def __init__(
@@ -140,18 +148,21 @@ class Step:
         every: Every,
         weight_by: str | None,
         monitor: Monitor | None,
+        revise: Callable[..., Any] = lambda state, *_: state,
     ):
+        every = every if callable(every) else checks.integer(every, "accumulate", 1)
         checks.weight_keyword(weight_by, "tokens")
         self.optimizer = optax.with_extra_args_support(optimizer)
         self.clipper = optax.with_extra_args_support(clipper)
         self.guard, self.options, self.every, self.weight_by = guard, options, every, weight_by
-        self.monitor = monitor
+        self.monitor, self.revise = monitor, revise
         known = [*checks.STEP_KEYWORDS, *filter(None, [weight_by])]
         self.check_spelling = spell_checker(known, optimizer, clipper)
 
     def init(self, params: Any) -> Any:
         plan = self.options.plan(params)
-        inner = _clipper_state(self.clipper, params), optimizer_state(self.optimizer, params)
+        own = checked_moments(optimizer_state(self.optimizer, params))
+        inner = _clipper_state(self.clipper, params), own
         state = self.guard.init(inner)
         if self.every != 1:
             window = accumulate.initial(plan, params, state, weighted=bool(self.weight_by))
@@ -170,13 +181,13 @@ class Step:
             raise clip_state.foreign_state("it has a monitor")
         self.check_spelling(extra)
         plan = self.options.plan(updates)
-        call = Call(plan, updates)
         scale, invalid = checked_scale(extra.get("loss_scale"), 1)
+        grads = Measured.of_step(updates, scale, plan.left_out)
+        call = Call(plan, grads)
         void = call.flag(extra.pop("skip", None), "skip") | call.flag(invalid, "loss_scale")
         flush, loss = call.flag(extra.pop("flush", None), "flush"), call.loss(extra.get("value"))
         weight = call.weight(extra, self.weight_by)
         void |= jnp.isinf(weight)
-        grads = Measured.of_step(updates, scale, plan.left_out)
 
         if self.every == 1:
             void |= weight == 0
@@ -196,7 +207,7 @@ class Step:
             inner = window.inner_opt_state
 
             def close_window() -> tuple[Any, SkipState]:
-                grads = Measured.of_step(mean.grads, None, plan.left_out)
+                grads = Measured.of_step(plan.copy(mean.grads, batch), None, plan.left_out)
                 return self._step(plan, grads, inner, params, loss, mean.weight == 0, extra)
 
             updates, new = update_if(mean.due, close_window, inner)
@@ -248,7 +259,8 @@ class Step:
         def optimize(clipped: tuple[Any, Any]) -> tuple[Any, Any]:
             passed = {key: value for key, value in extra.items() if key != "loss_scale"}
             handed = plan.left_out.copy(grads.given, clipped[0])
-            updates, new = self.optimizer.update(handed, old_optimizer, params, **passed)
+            start = self.revise(old_optimizer, handed, params, old_clip, clipped[1])
+            updates, new = self.optimizer.update(handed, start, params, **passed)
             return updates, (clipped[1], new)
 
         return self.guard.step(state._replace(inner_state=inner), seen, clip, optimize)

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 from jax import lax
 
 from optaxclip._compat import versions
@@ -95,6 +96,21 @@ def _resharded(x: jax.Array, spec: Any, like: jax.Array | None = None) -> jax.Ar
     return jax.sharding.reshard(x, sharding.update(spec=spec)) if any(sharding.spec) else x
 
 
+def not_reduced(x: Any) -> Any:
+    """`x` without the `reduced` axes of its sharding, which few operations take. No data moves."""
+    return reduced_like(x, None)
+
+
+def reduced_like(x: Any, like: Any) -> Any:
+    def axes(y: Any) -> frozenset[str]:
+        return jax.typeof(y).sharding.spec.reduced if isinstance(y, jax.Array) else frozenset()
+
+    if not isinstance(x, jax.Array) or axes(x) == axes(like):
+        return x
+    spec = jax.typeof(x).sharding.spec.update(reduced=axes(like))
+    return jax.sharding.reshard(x, jax.typeof(x if axes(x) else like).sharding.update(spec=spec))
+
+
 def context_of(leaves: Iterable[jax.Array]) -> contextlib.AbstractContextManager[Any]:
     """The mesh that the leaves' types name. Outside it, JAX may leave a new array with no mesh."""
     for sharding in (jax.typeof(x).sharding for x in leaves):
@@ -122,6 +138,18 @@ def on_whole(
 def to_agree(value: jax.Array, leaves: Iterable[Any], split_over: Axes) -> Axes:
     """The mesh axes over which devices share `leaves`, and so must settle on one `value`."""
     return union([split_over, varying(value).difference(*map(varying, leaves))])
+
+
+def unmarked_axes() -> Axes:
+    """Those of `pmap` and `check_vma=False`, where no type says what differs between devices."""
+    manual = jax.sharding.get_abstract_mesh().manual_axes
+    return tuple(axis for axis in manual if not varying(lax.axis_index(axis)))
+
+
+def is_same_over(axis: str, norm: jax.Array) -> jax.Array:
+    """Whether all those devices have this norm, as replicas do and separate runs do not."""
+    norms = lax.all_gather(jnp.where(jnp.isnan(norm), -1, norm), axis)
+    return (norms == norms[0]).all()
 
 
 def require_bound(axes: Axes) -> None:

@@ -65,13 +65,13 @@ class Plan:
         if measured and not self.has_specs:
             for position in self.groups:
                 mesh.require_invariant(self.leaves[position].path, values[position])
-        return [jnp.asarray(values[position]) for position in self.groups]
+        return [mesh.not_reduced(jnp.asarray(values[position])) for position in self.groups]
 
     def put(self, tree: Any, new: Sequence[Any]) -> Any:
         """`tree` with its selected leaves replaced."""
         values, structure = jax.tree.flatten(tree, is_hole)
         for position, value in zip(self.groups, new, strict=True):
-            values[position] = value
+            values[position] = mesh.reduced_like(value, values[position])
         return jax.tree.unflatten(structure, values)
 
     def copy(self, source: Any, target: Any) -> Any:
@@ -88,7 +88,9 @@ class Plan:
         """The parameters that belong to the selected gradients."""
         if params is None:
             raise ValueError(
-                "This clipper compares gradients with `params`. Call update(grads, state, params)."
+                "`params` is missing. AGC, clip_by_update_ratio, qk_clip, stable_adamw, a relative "
+                "monitor and a rule that reads `param_norm` all need the weights. Call "
+                "update(grads, state, params)."
             )
         given = dict(flatten(params))
         fix = "Pass the tree that the gradients were taken of."
@@ -108,4 +110,4 @@ class Plan:
                 )
             if measured and not self.has_specs:
                 mesh.require_invariant(leaf.path, value)
-        return [jnp.asarray(given[leaf.path]) for leaf in self.chosen]
+        return [mesh.not_reduced(jnp.asarray(given[leaf.path])) for leaf in self.chosen]

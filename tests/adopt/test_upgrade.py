@@ -91,6 +91,17 @@ def test_a_partly_accumulated_gradient_is_kept_or_refused():
         oc.upgrade_state(state, ADAM.init(1.0))
 
 
+def test_a_window_that_may_hold_a_sum_warns_and_a_closed_one_resumes():
+    old = optax.MultiSteps(ADAM, 3, use_grad_mean=False)
+    new = oc.with_clipping(optax.chain(optax.scale(3.0), ADAM), None, accumulate=3)
+    steps = f32(1, 2, 3, -4, 5, -9)
+    for source, target in ((old, new), (new, old)):
+        with pytest.warns(UserWarning, match="use_grad_mean=False.*right after an optimizer step"):
+            oc.upgrade_state(run(source, steps[:5], 1.0)[1], target.init(1.0))
+    state = oc.upgrade_state(run(old, steps[:3], 1.0)[1], new.init(1.0))
+    close(run(new, steps[3:], 1.0, state)[0], run(old, steps, 1.0)[0][3:])
+
+
 @pytest.mark.parametrize("option", [{"weight_by": "n"}, {"exclude": "b"}], ids=str)
 def test_accumulation_changes_its_options_between_windows_only(option):
     plain, other = (oc.with_clipping(ADAM, 1.0, accumulate=2, **x) for x in ({}, option))

@@ -65,6 +65,7 @@ def chain(*groupings):
         (ADAM, optax.apply_if_finite(ADAM, 3)),
     ],
 )
+@pytest.mark.filterwarnings("ignore:An open window moves between")
 def test_jit_and_outlines_give_what_concrete_states_do(old, new):
     state, outline = trained(old), jax.eval_shape(new.init, PARAMS)
     expected = oc.upgrade_state(state, new.init(PARAMS))

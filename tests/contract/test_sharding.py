@@ -203,3 +203,25 @@ def test_a_state_saved_on_one_mesh_restores_on_another(through_orbax):
         lambda x: x.sharding, target
     )
     assert norm64(upgraded[1][0].mu) == norm64(saved[1][0].mu)
+
+
+@pytest.mark.skipif(jax.__version_info__ < (0, 10, 2), reason="few operations take such arrays")
+@each(only_a_rule=False, costly=True)
+def test_gradients_and_weights_whose_sharding_has_reduced_axes(entry):
+    def specs(like):
+        return jax.tree.map(lambda spec: spec.update(reduced={"y"}), like)
+
+    steps, expected, _ = _reference(entry)
+    with jax.set_mesh(make_mesh("2d", AxisType.Explicit)):
+
+        @jax.jit
+        def first_steps(steps):
+            params = jax.sharding.reshard(make_params(), specs(SPECS["1d"]))
+            state = entry.tx.init(params)
+            for grads in jax.sharding.reshard(steps, [specs(grad_specs(entry, "1d"))] * 2):
+                updates, state = entry.tx.update(grads, state, params)
+            assert jax.tree.map(jax.typeof, updates) == jax.tree.map(jax.typeof, params)
+            return jax.sharding.reshard(updates, P())
+
+        updates = first_steps(jax.device_get(steps[:2]))
+    close(updates, jax.tree.map(lambda x: x[1], expected), 1e-4, entry.atol(1e-6))

@@ -116,3 +116,19 @@ def test_stepped_tells_when_the_optimizer_ran():
 def test_a_dropped_micro_batch_shows_its_norm(norm):
     _, state = run(accumulating(2), [norm * f32(0.6, 0.8)], value=f32(NAN))
     close(oc.metrics(state)["skip/norm"], norm)
+
+
+@pytest.mark.parametrize(
+    ("losses", "mean"),
+    [([None, None, None, 8], 8), ([2, None, None, 2], 2), ([None, 2, 2, 10], 4), ([0, 0, 0, 8], 2)],
+    ids=str,
+)
+def test_a_missing_loss_does_not_count_as_zero(losses, mean):
+    echo = optax.GradientTransformationExtraArgs(
+        optax.init_empty_state, lambda grads, state, params, value=0.0: (value * grads, state)
+    )
+    tx = oc.with_clipping(echo, None, accumulate=4)
+    update, state = jax.jit(tx.update), tx.init(0.0)
+    for loss in [5, 5, 5, 5, *losses]:
+        updates, state = update(1.0, state, **({} if loss is None else {"value": float(loss)}))
+    close(updates, mean)

@@ -42,6 +42,7 @@ def test_it_never_gives_up():
     assert not updates.any() and oc.metrics(state)["skip/consecutive"] == 1000
 
 
+@pytest.mark.filterwarnings("ignore:The optimizer keeps .* in bfloat16")
 @pytest.mark.parametrize("params_dtype", [jnp.float32, jnp.bfloat16])
 def test_bfloat16_gradients_keep_the_optimizers_dtypes(params_dtype):
     params, steps = W.astype(params_dtype), random_like((4, 3), dtype=jnp.bfloat16)
@@ -180,3 +181,28 @@ def test_a_call_that_the_caller_skips_is_counted_but_not_recorded():
     assert taken(tx, [99] * 9 + [1] * 5 + [3], skip=skips) == [False] * 9 + [True] * 5 + [False]
     updates, state = once(tx, f32(1), skip=True)
     assert updates == 0 and oc.metrics(state)["skip/skipped_steps"] == 1
+
+
+@pytest.mark.usefixtures("standard_promotion")
+@pytest.mark.parametrize("dtype", [jnp.float16, jnp.bfloat16])
+@pytest.mark.parametrize(
+    "guard", [oc.skip_bad_steps, oc.stabilize, lambda tx: oc.with_clipping(tx, None, accumulate=2)]
+)
+def test_half_precision_moments_warn(guard, dtype):
+    with pytest.warns(UserWarning, match=r"[mn]u/w in b?float16.*tree\.cast") as caught:
+        guard(optax.adam(1e-2)).init({"w": jnp.ones(2, dtype), "x": jnp.ones(2, dtype)})
+    assert [warning.filename for warning in caught] == [__file__]
+
+
+@pytest.mark.usefixtures("standard_promotion")
+def test_the_fix_for_half_precision_moments_works():
+    adam, params = optax.adam(1e-2, eps=1e-4), jnp.float16(1)
+    tx = oc.stabilize(adam, spike_ratio=None)
+    for grads in (np.float16([1] + [1e4] + [1] * 38), np.float16([1e-3] * 40)):
+        updates, _ = run(tx, grads, params, tx.init(optax.tree.cast(params, jnp.float32)))
+        close(updates, run(adam, np.float32(grads))[0], rtol=1e-4)
+
+
+def test_a_first_moment_in_bfloat16_is_no_cause_for_a_warning():
+    state = oc.stabilize(optax.adam(1e-2, mu_dtype=jnp.bfloat16)).init(jnp.ones(2))
+    assert optax.tree.get(state, "mu").dtype == jnp.bfloat16

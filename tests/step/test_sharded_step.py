@@ -1,16 +1,18 @@
 """The guard and the accumulator inside `shard_map`."""
 
+import functools
 import re
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 import pytest
 from jax import P
 
 import optaxclip as oc
 from helpers import NAN, close, f32, once, random_like, run, slow
-from meshes import make_mesh, on_shards, place
+from meshes import collectives, make_mesh, on_shards, place
 from optaxclip._compat.versions import make_varying
 
 
@@ -100,3 +102,44 @@ def test_all_reduces_in_the_whole_program(accumulate, most):
     tx = oc.with_clipping(optax.adamw(0.1), 1.0, accumulate=accumulate)
     text = jax.jit(tx.update).lower(params, tx.init(params), params).compile().as_text()
     assert 1 <= len(re.findall(r" all-reduce(?:-start)?\(", text)) <= most
+
+
+def by_pmap(function):
+    return jax.pmap(function, "x", devices=jax.devices("cpu")[:4])
+
+
+def unchecked(function):
+    def on_one(*args):
+        return function(*jax.tree.map(lambda x: x[0], args))[None]
+
+    return on_shards(on_one, P("x"), P("x"), check_vma=False)
+
+
+old_pmap = pytest.mark.skipif(jax.__version_info__ < (0, 8), reason="pmap hides its axis")
+
+
+@pytest.mark.parametrize("spread", [pytest.param(by_pmap, marks=old_pmap), unchecked])
+@pytest.mark.parametrize(
+    "guard", [oc.skip_bad_steps, functools.partial(oc.stabilize, max_change=None)]
+)
+def test_without_types_replicas_skip_together_and_separate_runs_alone(spread, guard):
+    tx = guard(optax.sgd(1.0), specs=P())
+    step = spread(lambda grads, loss, skip: once(tx, grads, value=loss, skip=skip)[0])
+    same, own, second = f32(1, 1, 1, 1), f32(1, 2, 3, 4), np.arange(4) == 1
+    close(step(same, own, second & False), [-1] * 4)
+    for loss, skip in ((own, second), (f32(1, NAN, 1, 1), second & False)):
+        close(step(same, loss, skip), [0] * 4)
+        close(step(own, loss, skip), [-1, 0, -3, -4])
+
+
+def test_without_types_replicas_agree_on_weights_and_flushes():
+    tx = oc.with_clipping(optax.identity(), None, accumulate=3, weight_by="n", specs=P())
+    step = unchecked(lambda grads, n, flush: run(tx, grads, n=n, flush=flush)[0])
+    n, flush = f32([1, 0], [1, 0], [0, 0], [0, 6]), np.arange(8).reshape(4, 2) == 5
+    close(step(f32(*[[4, 8]] * 4), n, flush), [[0, 7]] * 4)
+
+
+def test_without_specs_no_device_waits_for_another():
+    tx = oc.skip_bad_steps(optax.sgd(1.0))
+    step = unchecked(lambda grads, loss: once(tx, grads, value=loss)[0])
+    assert collectives(step, jnp.ones(4), jnp.ones(4)) == ([], 0)

@@ -9,7 +9,7 @@ import optax
 import pytest
 
 import optaxclip as oc
-from helpers import NAN, clip64, close, f32, norm64, once, run, same_bits
+from helpers import NAN, clip64, close, f32, median_limit64, norm64, once, run, same_bits
 
 pytestmark = pytest.mark.usefixtures("standard_promotion")
 
@@ -42,9 +42,8 @@ def test_matches_the_step_in_float64(rate, spread):
     weights, momentum, seen, last, expected = np.float64(start), 0, [], np.inf, []
     for grads in np.float64(gradients):
         if np.isfinite(grads).all():
-            recent, size = sorted(seen[-50:]), norm64(weights)
-            clipped = clip64(grads, 2 * recent[(len(recent) - 1) // 2]) if seen else grads
-            momentum = 0.9 * momentum + clipped
+            size = norm64(weights)
+            momentum = 0.9 * momentum + clip64(grads, median_limit64(seen, 2, 50, 4))
             cap = 0.005 * max(size, 30) + max(size - last, 0)
             weights, last = weights + clip64(-rate * momentum, cap), size
             seen.append(norm64(grads))
@@ -101,8 +100,9 @@ def test_the_options_of_the_step_reach_it():
     options |= {"skip_sigma": 2.0, "name": "guard"}
     gradients = np.nan_to_num(rough(3, 300)[1])
     extra = {"n": 1 + np.arange(300) % 3, "value": gradients[:, 0], "loss_scale": np.full(300, 8.0)}
+    median = oc.clip_by_median(recurring=4)
     ours = run(oc.stabilize(optax.sgd(1.0), max_change=None, **options), gradients, **extra)
-    theirs = run(oc.with_clipping(optax.sgd(1.0), "median", **options), gradients, **extra)
+    theirs = run(oc.with_clipping(optax.sgd(1.0), median, **options), gradients, **extra)
     close(ours[0], theirs[0])
     assert oc.metrics(ours[1])["guard/steps"] == oc.metrics(theirs[1])["guard/steps"] < 140
 
@@ -116,7 +116,9 @@ def test_a_running_job_can_adopt_it():
 
 
 def test_errors_name_the_fix():
-    with pytest.raises(ValueError, match=r"update\(grads, state, params\)"):
+    with pytest.raises(
+        ValueError, match=r"stabilize.*update\(grads, state, params\).*max_change=None"
+    ):
         once(oc.stabilize(optax.sgd(1.0)), f32(1))
     for mistake in (optax.adam, 1.0):
         with pytest.raises(TypeError, match="`optimizer` must be an Optax transformation"):
@@ -134,3 +136,25 @@ def test_a_keyword_that_the_optimizer_names_reaches_it_without_a_warning():
         optax.init_empty_state, lambda g, state, params, loss: (loss * g, state)
     )
     close(once(oc.stabilize(own), f32(1), f32(1e3), loss=2.0)[0], [2])
+
+
+@pytest.mark.parametrize(("weight", "least"), [(10, 0.92), (1000, 0.99)])
+def test_three_percent_of_corrupt_batches_are_still_cut(weight, least):
+    rng = np.random.default_rng(0)
+    corrupt = (rng.random(20_000) < 0.03) & (np.arange(20_000) > 5)
+    norms = np.float32(rng.uniform(0.9, 1.1, 20_000) * np.where(corrupt, weight, 1))
+    updates, _ = run(oc.stabilize(optax.identity(), max_change=None), norms)
+    same_bits(updates[~corrupt], norms[~corrupt])
+    assert np.mean(updates[corrupt] < 2.2) > least
+
+
+def test_a_reward_in_some_batches_is_not_cut_away():
+    tx = oc.stabilize(optax.adam(3e-3))
+
+    def step(carry, reward):
+        updates, state = tx.update(0.1 * carry[0] - reward, carry[1], carry[0])
+        return (carry[0] + updates, state), carry[0]
+
+    rewards = np.float32(np.random.default_rng(0).random(20_000) < 0.3)
+    _, path = jax.lax.scan(step, (jnp.zeros(()), tx.init(0.0)), rewards)
+    close(path[-5000:].mean(), 3, rtol=0.05)

@@ -1,0 +1,65 @@
+"""Taking a wild first gradient back out of the optimizer's state.
+
+The first gradient has no median to be clipped by, and Adam's second moment would hold a wild one
+for thousands of steps. Only the next few norms can show that it was wild. The optimizer then starts
+afresh, whole, since only `init` knows which of its fields belong together.
+"""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import optax
+from jax.typing import ArrayLike
+
+from optaxclip._clip import windows
+from optaxclip._clip.clip_state import ClipState
+from optaxclip._clip.windows import Window
+from optaxclip._tree import mesh
+from optaxclip._tree.floats import as_float, cast_like
+from optaxclip._tree.paths import flatten, is_hole
+
+_WILD = 10  # Times the median. A smaller first gradient does Adam little harm.
+_EARLY = 5  # Steps. Later, a fall of the norms is more likely to be progress.
+
+
+def began_wild(before: ClipState, after: ClipState, ratio: ArrayLike) -> jax.Array:
+    """Whether this step of `clip_by_median(ratio)` is the one that shows it, in any group."""
+
+    def is_wild(history: Window) -> jax.Array:
+        early = Window(history.recent[:, :_EARLY], jnp.minimum(history.filled, _EARLY))
+        most = jnp.maximum(as_float(ratio), _WILD) * windows.lower_median(early)
+        return windows.oldest(early) > most
+
+    return (is_wild(after.rule_state) & ~is_wild(before.rule_state)).any() & (after.calls <= _EARLY)
+
+
+def restarted(
+    optimizer: optax.GradientTransformation, state: Any, grads: Any, params: Any, when: jax.Array
+) -> Any:
+    """`state`, or the optimizer's first state if `when`.
+
+    An optimizer that has counted more than the early steps came from a running job, and keeps its
+    state. So do injected hyperparameters, which the user may have set.
+    """
+    first = dict(flatten(optimizer.init(_weights(grads, params))))
+    leaves, structure = jax.tree.flatten(state, is_hole)
+    fresh = {
+        position: jnp.asarray(cast_like(first[path], old))
+        for position, (path, old) in enumerate(flatten(state))
+        if not (is_hole(old) or is_hole(first.get(path)) or "hyperparams" in path)
+    }
+    for position, new in fresh.items():
+        if new.ndim == 0 and jnp.issubdtype(new.dtype, jnp.signedinteger):
+            when &= leaves[position] - new < _EARLY
+    for position, new in fresh.items():
+        old = jnp.asarray(leaves[position])
+        leaves[position] = jnp.where(when, mesh.sharded_like(new, old), old)
+    return jax.tree.unflatten(structure, leaves)
+
+
+def _weights(grads: Any, params: Any) -> Any:
+    """Those that have gradients, for Equinox's may hold functions. Without any, the gradients."""
+    given = {path: x for path, x in flatten(params) if not is_hole(x)}
+    leaves = [x if is_hole(x) else given.get(path, x) for path, x in flatten(grads)]
+    return jax.tree.unflatten(jax.tree.structure(grads, is_hole), leaves)

@@ -1,0 +1,90 @@
+"""`stabilize` after a wild first gradient, against the bare optimizer."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+
+import optaxclip as oc
+from helpers import NAN, close, f32, run, slow
+
+pytestmark = pytest.mark.usefixtures("standard_promotion")
+
+ADAM = optax.adam(1e-2)
+STABLE = oc.stabilize(ADAM)
+SOUND = 1 + 0.1 * np.random.default_rng(0).standard_normal((12, 2, 2), np.float32)
+
+
+@pytest.mark.parametrize(
+    "start",
+    [[1e6], [30], [1e18], [1e6, 1e6], [1e6, 1, 1e6], [1e3, 1e6], [NAN, 1e6], [0, 1e6, 0]],
+    ids=str,
+)
+def test_a_wild_start_does_not_freeze_adam(start):
+    updates, _ = run(STABLE, f32(*start, *[1] * (3000 - len(start))), 0.0)
+    close(updates.sum(), -30, rtol=0.002)
+
+
+@pytest.mark.parametrize("first", [1e-3, 1, 8])
+def test_a_sound_start_is_the_optimizers_own(first):
+    grads = SOUND * np.float32([first] + [min(first, 1)] * 11)[:, None, None]
+    close(run(STABLE, grads, SOUND[0])[0], run(ADAM, grads)[0], rtol=1e-6)
+
+
+@pytest.mark.parametrize(
+    "optimizer",
+    [
+        optax.adamw(optax.linear_schedule(0.01, 0.001, 12)),
+        optax.sgd(0.01, 0.9),
+        slow(optax.adafactor(0.01, min_dim_size_to_factor=2)),
+        slow(optax.noisy_sgd(0.01, key=0)),
+        slow(optax.contrib.muon(0.01)),
+        slow(optax.contrib.schedule_free_adamw(0.01)),
+    ],
+)
+def test_the_run_goes_on_as_if_it_began_after_the_wild_gradient(optimizer):
+    grads = np.concatenate([1e6 * SOUND[:1], SOUND])
+    updates, _ = run(oc.stabilize(optimizer, max_change=None), grads, SOUND[0])
+    close(updates[1:], run(optimizer, SOUND, SOUND[0])[0], atol=1e-6)
+
+
+def test_one_wild_group_is_enough_also_when_accumulating():
+    grads = {"a": f32(1, 1e9, *[1] * 8), "b": f32(*[1] * 10)}
+    updates, _ = run(oc.stabilize(ADAM, per="*", accumulate=2), grads, {"a": 0.0, "b": 0.0})
+    close(updates["a"][1::2], [-0.01] * 5, rtol=1e-4)
+
+
+def test_each_run_of_a_vmap_decides_for_itself():
+    _, state = jax.vmap(functools.partial(run, STABLE))(f32([1e6, 1, 1], [1, 1, 1]), f32(0, 0))
+    close(optax.tree.get(state, "count"), [2, 3])
+
+
+@pytest.mark.parametrize("norms", [[1e6] * 3 + [1] * 9, 0.5 ** np.arange(12)], ids=range(2))
+def test_a_later_fall_is_taken_for_progress(norms):
+    assert optax.tree.get(run(STABLE, f32(*norms), 0.0)[1], "count") == 12
+
+
+@pytest.mark.parametrize("ratio", [None, np.inf])
+def test_without_the_gradient_clip_there_is_no_restart(ratio):
+    _, state = run(oc.stabilize(ADAM, spike_ratio=ratio), f32(1e6, 1, 1), 0.0)
+    assert optax.tree.get(state, "count") == 3
+
+
+def test_a_job_that_adopts_it_keeps_its_moments_and_its_schedule():
+    state = oc.upgrade_state(run(ADAM, jnp.ones(9), 0.0)[1], STABLE.init(0.0))
+    close(run(STABLE, f32(1, 0.01), 0.0, state)[0], run(ADAM, f32(*[1] * 10, 0.01))[0][9:])
+
+
+def test_a_hyperparameter_that_was_set_stays():
+    tx = oc.stabilize(optax.inject_hyperparams(optax.adam)(1.0))
+    state = optax.tree.set(tx.init(0.0), learning_rate=jnp.float32(0.01))
+    close(run(tx, f32(1e6, 1, 1), 0.0, state)[0], [-0.01] * 3, rtol=1e-4)
+
+
+def test_params_may_hold_what_has_no_gradient():
+    params, grads = {"w": f32(0), "act": jnp.tanh}, {"w": f32(1e6), "act": None}
+    _, state = STABLE.update(grads, STABLE.init(grads), params)
+    close(STABLE.update(grads | {"w": f32(1)}, state, params)[0]["w"], [-0.01], rtol=1e-4)
