@@ -76,11 +76,25 @@ def test_other_peoples_loops_and_a_keras_checkpoint(capsys, tmp_path, monkeypatc
     page = run_page(ROOT / "docs/loops.md", capsys)
     network, samples = page["network"], page["samples"]
     saved = jax.device_get(network.optimizer.state())
-    assert oc.report(saved).suspects[0].startswith("net/head/")
+    assert oc.report(saved).suspects[0].endswith(("net/head/kernel", "net/head/bias"))
     network.save_weights("run.weights.h5")
     network.fit(samples, samples[:, 0], verbose=0)
     network.load_weights("run.weights.h5")
     same_bits(network.optimizer.state(), saved)
+
+    keras, targets = page["keras"], [samples.sum(1), 3 - samples[:, 0]]
+    ends = [keras.Input((2,)) for _ in range(3)]
+    towers = [keras.Model(x, keras.layers.Dense(1, name="proj")(x)) for x in ends[:2]]
+    twins = keras.Model(ends[2], [tower(ends[2]) for tower in towers])
+    assert len({x.path for x in twins.weights}) == 2
+    twins.compile(page["Stabilized"](0.05), loss=["mse", "mse"])
+    twins.fit(samples, targets, batch_size=50, epochs=40, verbose=0)
+    assert twins.evaluate(samples, targets, verbose=0)[0] < 1e-6
+    twins.save("twins.keras")
+    loaded = keras.models.load_model("twins.keras")
+    for model in (twins, loaded):
+        model.fit(samples, targets[::-1], batch_size=50, shuffle=False, verbose=0)
+    close(loaded.get_weights(), twins.get_weights())
 
 
 def test_tensorboard_reads_what_the_recipe_writes(capsys, tmp_path, monkeypatch):
