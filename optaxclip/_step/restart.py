@@ -40,21 +40,27 @@ def restarted(
     """`state`, or the optimizer's first state if `when`.
 
     An optimizer that has counted more than the early steps came from a running job, and keeps its
-    state. So do injected hyperparameters, which the user may have set.
+    state. So does one whose `init` cannot be traced, and so do injected hyperparameters, which the
+    user may have set.
     """
-    first = dict(flatten(optimizer.init(_weights(grads, params))))
+    try:
+        first = dict(flatten(optimizer.init(_weights(grads, params))))
+    except (AttributeError, TypeError, ValueError):  # It reads what a tracer lacks.
+        return state
     leaves, structure = jax.tree.flatten(state, is_hole)
     fresh = {
-        position: jnp.asarray(cast_like(first[path], old))
+        position: jnp.asarray(cast_like(new, old))
         for position, (path, old) in enumerate(flatten(state))
-        if not (is_hole(old) or is_hole(first.get(path)) or "hyperparams" in path)
+        if not (is_hole(old) or is_hole(new := first.get(path)) or "hyperparams" in path)
+        and jnp.shape(new) == jnp.shape(old)
     }
     for position, new in fresh.items():
         if new.ndim == 0 and jnp.issubdtype(new.dtype, jnp.signedinteger):
             when &= leaves[position] - new < _EARLY
     for position, new in fresh.items():
-        old = jnp.asarray(leaves[position])
-        leaves[position] = jnp.where(when, mesh.sharded_like(new, old), old)
+        old = mesh.not_reduced(jnp.asarray(leaves[position]))
+        chosen = jnp.where(when, mesh.sharded_like(mesh.not_reduced(new), old), old)
+        leaves[position] = mesh.reduced_like(chosen, leaves[position])
     return jax.tree.unflatten(structure, leaves)
 
 

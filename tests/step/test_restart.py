@@ -88,3 +88,12 @@ def test_params_may_hold_what_has_no_gradient():
     params, grads = {"w": f32(0), "act": jnp.tanh}, {"w": f32(1e6), "act": None}
     _, state = STABLE.update(grads, STABLE.init(grads), params)
     close(STABLE.update(grads | {"w": f32(1)}, state, params)[0]["w"], [-0.01], rtol=1e-4)
+
+
+def test_an_optimizer_whose_init_cannot_be_traced_still_runs():
+    def init(params):
+        return ADAM.init(jnp.zeros(params.shape, device=params.sharding))
+
+    tx, params = oc.stabilize(optax.GradientTransformation(init, ADAM.update)), f32(0)
+    grads = f32([1e6], [1])
+    close(run(tx, grads, params, tx.init(params))[0], run(ADAM, grads)[0])

@@ -143,3 +143,24 @@ def test_without_specs_no_device_waits_for_another():
     tx = oc.skip_bad_steps(optax.sgd(1.0))
     step = unchecked(lambda grads, loss: once(tx, grads, value=loss)[0])
     assert collectives(step, jnp.ones(4), jnp.ones(4)) == ([], 0)
+
+
+@pytest.mark.skipif(jax.__version_info__ < (0, 10, 2), reason="few operations take such arrays")
+@pytest.mark.usefixtures("standard_promotion")
+@pytest.mark.parametrize("accumulate", [1, slow(2)])
+def test_momentum_may_have_reduced_axes(accumulate):
+    tx = oc.stabilize(optax.sgd(0.01, 0.9), accumulate=accumulate)
+    params, *steps = random_like([(8,)] * 5)
+    steps[0] *= 1e6
+
+    @jax.jit
+    def last_update(params, steps):
+        params, *steps = jax.sharding.reshard([params, *steps], P("x", reduced={"y"}))
+        state = tx.init(params)
+        for grads in steps:
+            updates, state = tx.update(grads, state, params)
+        return jax.sharding.reshard(updates, P())
+
+    expected = run(tx, steps, params)[0][-1]
+    with jax.set_mesh(make_mesh("2d", jax.sharding.AxisType.Explicit)):
+        close(last_update(*jax.device_get((params, steps))), expected)
