@@ -59,8 +59,9 @@ def adagc(
             group's least clipped norm in that time, or else from its first non-zero norm.
         max_norm: The limit on the global norm during warm-up.
         catch_up: After two norms in a row above this many times the average, the average grows by
-            10% a step until it has reached them. None for the paper's rule, which stalls a
-            gradient that starts small, as a LoRA's does.
+            10% a step until it has reached them. At the step that follows the warm-up, ten times
+            is enough. None for the paper's rule, which stalls a gradient that starts small, as a
+            LoRA's does.
 
     Examples:
         >>> tx = oc.adagc(1.5, warmup=1)
@@ -95,7 +96,8 @@ def adagc(
         clipped = jnp.minimum(m.norm, limit)
         average = gamma + (1 - as_float(decay)) * (clipped - gamma)
         new = jnp.where(seeded, jnp.where(warming, jnp.minimum(gamma, clipped), average), clipped)
-        lift, behind = lift_for(m, gamma, was_behind, seeded & ~warming)
+        just_warm = as_float(m.step) == as_float(warmup)
+        lift, behind = lift_for(m, gamma, was_behind, seeded & ~warming, is_least=just_warm)
         return limit, AdaGCState(jnp.where(clipped > 0, pack(lift * new, behind), stored))
 
     return clipper(Rule(init, update), options, max_norm=max_norm)

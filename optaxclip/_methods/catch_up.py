@@ -14,6 +14,7 @@ from optaxclip._tree.floats import as_float
 # Not a Python number, which optax.inject_hyperparams would add to states that were saved without.
 FAR_BEHIND: Any = np.float32(1000)
 _LIFT = 1.1
+_SMALL_START = 10
 
 
 class CatchUp:
@@ -28,11 +29,19 @@ class CatchUp:
         self._far = jnp.inf if far is None else far
 
     def __call__(
-        self, m: Measurement, average: jax.Array, was_behind: jax.Array, ready: jax.Array
+        self,
+        m: Measurement,
+        average: jax.Array,
+        was_behind: jax.Array,
+        ready: jax.Array,
+        is_least: ArrayLike = False,
     ) -> tuple[jax.Array, jax.Array]:
-        """The factor for each group's new average, and whether that group is behind."""
+        """The factor for each group's new average, and whether that group is behind.
+
+        Where `average` is still the least norm of the warm-up, a smaller gap shows a small start.
+        """
         far, last = as_float(self._far), m._last_norm
-        mark = times(far, average)
+        mark = times(jnp.where(is_least, jnp.minimum(far, _SMALL_START), far), average)
         twice = (m.norm > mark) & ((last > mark) | (last == 0))
         behind = ready & (far < jnp.inf) & jnp.where(was_behind, m.norm > average, twice)
         return jnp.where(behind, _LIFT, jnp.ones_like(average)), behind

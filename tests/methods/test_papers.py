@@ -65,10 +65,11 @@ def test_none_ends_a_catch_up_that_a_stored_state_had_begun(make):
 
 
 @pytest.mark.usefixtures("standard_promotion")
-def test_by_default_adagc_follows_a_lora_from_its_small_start():
+@pytest.mark.parametrize("first_rate", [1e-6, 2e-3])
+def test_by_default_adagc_follows_a_lora_from_its_small_start(first_rate):
     """The first factor's gradient is in proportion to the second, which a warm-up keeps small."""
     target = np.random.default_rng(0).standard_normal((8, 8)).astype(np.float32)
-    schedule = optax.linear_schedule(1e-6, 0.02, 100)
+    schedule = optax.linear_schedule(first_rate, 0.02, 100)
 
     def share_kept(**given):
         tx = optax.chain(oc.adagc(**given), optax.adam(schedule))
@@ -85,7 +86,7 @@ def test_by_default_adagc_follows_a_lora_from_its_small_start():
         keys = jax.random.split(jax.random.key(0), 400)
         return jax.lax.scan(step, (params, tx.init(params)), keys)[1][-50:].mean()
 
-    assert share_kept() > 0.8 and share_kept(catch_up=None) < 0.01
+    assert share_kept() > 0.8 and share_kept(catch_up=None) < 0.1
 
 
 @pytest.mark.parametrize("make", [oc.zclip, oc.adagc])
