@@ -63,9 +63,8 @@ def oldest(window: Window) -> jax.Array:
 
 
 def _at(rows: jax.Array, index: jax.Array) -> jax.Array:
-    return jnp.where(lax.broadcasted_iota(jnp.int32, rows.shape, 1) == index[:, None], rows, 0).sum(
-        1
-    )
+    places = lax.broadcasted_iota(jnp.int32, rows.shape, 1)
+    return jnp.where(places == index[:, None], rows, 0).sum(1)
 
 
 def percentile(window: Window, percent: ArrayLike) -> jax.Array:

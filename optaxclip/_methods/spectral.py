@@ -91,9 +91,8 @@ def soft_spectral_clip(
 
         def clip_whole(y: jax.Array) -> jax.Array:
             with mesh.context_of([y]):
-                z = soft_clip(
-                    as_matrices(widen(y)), as_matrices(bound), count, options.zero_nonfinite
-                )
+                matrices, limits = as_matrices(widen(y)), as_matrices(bound)
+                z = soft_clip(matrices, limits, count, options.zero_nonfinite)
                 z = z.reshape([y.shape[i] for i in order])
             return z.transpose(np.argsort(order)).astype(x.dtype)
 

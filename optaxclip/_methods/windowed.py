@@ -72,10 +72,8 @@ def clip_by_median(
         return windows.empty(groups, length)
 
     def update(m: Measurement, history: Window, max_norm: jax.Array) -> tuple[jax.Array, Window]:
-        factor, median = (
-            as_float(jnp.inf if ratio is None else ratio),
-            windows.lower_median(history),
-        )
+        factor = as_float(jnp.inf if ratio is None else ratio)
+        median = windows.lower_median(history)
         limit = times(factor, median)
         if recurring is not None:
             ceiling = _CEILING * median

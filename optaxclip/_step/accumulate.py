@@ -115,9 +115,8 @@ def add(
             return new
         # Not mean + share * (new - mean), where the difference can overflow.
         old = old_share.astype(mean.dtype) * jnp.where(before > 0, mean, 0)
-        new = new_share.astype(mean.dtype) * jnp.where(
-            good, cast_like(mesh.not_reduced(new), mean), 0
-        )
+        new = cast_like(mesh.not_reduced(new), mean)
+        new = new_share.astype(mean.dtype) * jnp.where(good, new, 0)
         return jnp.where(good, old + new, mean)
 
     count = clip_state.count_if(state.mini_step, good)
