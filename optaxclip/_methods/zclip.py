@@ -97,7 +97,7 @@ def zclip(
         z0, warming = as_float(z_threshold), seen < as_float(warmup)
         sigma = jnp.maximum(std, as_float(std_floor) * mean)
         threshold = jnp.where(warming, jnp.inf, mean + z0 * (sigma + tiny_std(mean)))
-        spike = m.norm > threshold
+        spike = (m.norm > threshold) & (m.norm - mean > 0)  # Near 1e-38, the gap can round to 0.
         one_over_z = (sigma + tiny_std(mean)) / jnp.where(spike, m.norm - mean, jnp.inf)
         above = {"reciprocal": z0**2 * one_over_z, "mean": 0 * z0, "max": z0}[mode]
         limit = jnp.where(spike, mean + above * sigma, threshold)

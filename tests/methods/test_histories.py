@@ -126,3 +126,10 @@ def test_no_rule_has_a_scale_of_its_own(tx):
     assert plain[-1] < 2
     for scale in (1e-8, 1e-25, 1e8):
         close(run(tx, np.float32(scale) * norms)[0] / scale, plain)
+
+
+@pytest.mark.full_compiler
+@rules
+def test_norms_near_the_least_float_give_no_nan(make):
+    norms = np.float32(2e-38 * np.random.default_rng(0).lognormal(0, 0.3, 200))
+    assert np.isfinite(run(make(), norms)[0]).all()
