@@ -1,0 +1,196 @@
+"""Small problems that need no protection. Each is scored by an error that is 0 at its optimum."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+
+import data
+import tasks
+from tasks import Task, cross_entropy
+
+BATCH = 32
+
+
+def _linear(weights: dict, inputs: jax.Array) -> jax.Array:
+    return inputs @ weights["kernel"] + weights["bias"]
+
+
+def _zeros(inputs: int, *outputs: int) -> Callable:
+    return lambda key: {"kernel": jnp.zeros((inputs, *outputs)), "bias": jnp.zeros(outputs)}
+
+
+class Rare(NamedTuple):
+    """A problem in which only a share of the batches hold the signal."""
+
+    task: Task
+    fitted: Callable[[Any], jax.Array]  # The fitted rate over the true one.
+
+
+def _rare_events(share: Any, draw: Callable, loss_of: Callable, mean_of: Callable) -> Rare:
+    bias = jnp.log(-jnp.log1p(-share) / BATCH) - 0.125  # The slope raises the mean by as much.
+    test = jax.random.normal(jax.random.key(0), (4096, 8))
+    truth = bias + test[:, 0] / 2
+
+    def loss(weights: dict, key: jax.Array) -> jax.Array:
+        input_key, event_key = jax.random.split(key)
+        x = jax.random.normal(input_key, (BATCH, 8))
+        return loss_of(_linear(weights, x), draw(event_key, mean_of(bias + x[:, 0] / 2))).mean()
+
+    def excess(weights: dict) -> jax.Array:
+        means = mean_of(truth)
+        return (loss_of(_linear(weights, test), means) - loss_of(truth, means)).mean()
+
+    return Rare(
+        Task(_zeros(8), loss, excess, steps=10_000),
+        lambda weights: mean_of(_linear(weights, test)).mean() / mean_of(truth).mean(),
+    )
+
+
+def labels(share: Any) -> Rare:
+    return _rare_events(
+        share, jax.random.bernoulli, optax.sigmoid_binary_cross_entropy, jax.nn.sigmoid
+    )
+
+
+def counts(share: Any) -> Rare:
+    return _rare_events(share, jax.random.poisson, lambda z, n: jnp.exp(z) - n * z, jnp.exp)
+
+
+def rewards(share: Any) -> Rare:
+    """A reward in `share` of the batches pulls a weight up to 3, against an L2 term."""
+
+    def loss(weight: jax.Array, key: jax.Array) -> jax.Array:
+        return share / 6 * weight**2 - jnp.where(jax.random.bernoulli(key, share), weight, 0)
+
+    task = Task(lambda key: jnp.zeros(()), loss, lambda weight: (weight - 3) ** 2, steps=10_000)
+    return Rare(task, lambda weight: weight / 3)
+
+
+def regression(noise: Callable, steps: int = 2000) -> Task:
+    """Least squares with 8 slopes and a bias of 1. Errors under 1e-8 count as 1e-8."""
+
+    def loss(weights: dict, key: jax.Array) -> jax.Array:
+        input_key, noise_key = jax.random.split(key)
+        x = jax.random.normal(input_key, (8, 8))
+        return jnp.square(_linear(weights, x) - x.sum(1) - 1 - noise(noise_key, (8,))).mean()
+
+    def error(weights: dict) -> jax.Array:
+        return jnp.maximum(sum(jnp.square(x - 1).sum() for x in weights.values()), 1e-8)
+
+    return Task(_zeros(8), loss, error, steps)
+
+
+def _digits(init: Callable, predict: Callable, batch: int, steps: int) -> Task:
+    seen, *unseen = jax.tree.map(jnp.asarray, data.digits())
+    test = jax.tree.map(lambda *parts: jnp.concatenate(parts), *unseen)
+
+    def loss_on(params: Any, images: data.Split) -> jax.Array:
+        return cross_entropy(predict(params, (images.pixels - 5) / 6), images.labels).mean()
+
+    def loss(params: Any, key: jax.Array) -> jax.Array:
+        chosen = jax.random.choice(key, len(seen.labels), (batch,))
+        return loss_on(params, jax.tree.map(lambda x: x[chosen], seen))
+
+    return Task(init, loss, lambda params: loss_on(params, test), steps)
+
+
+def batch_of_one() -> Task:
+    return _digits(_zeros(64, 10), _linear, 1, 4000)
+
+
+def perceptron() -> Task:
+    def init(key: jax.Array) -> list:
+        shapes, draw = [(64, 32), (32, 32), (32, 10)], jax.nn.initializers.he_normal()
+        return [
+            {"kernel": draw(own, shape), "bias": jnp.zeros(shape[1])}
+            for own, shape in zip(jax.random.split(key, 3), shapes, strict=True)
+        ]
+
+    def predict(layers: list, x: jax.Array) -> jax.Array:
+        for layer in layers[:-1]:
+            x = jax.nn.relu(_linear(layer, x))
+        return _linear(layers[-1], x)
+
+    return _digits(init, predict, BATCH, 400)
+
+
+def adapter() -> Task:
+    """A LoRA of rank 8, whose first factor has no gradient until the second leaves zero."""
+
+    def init(key: jax.Array) -> dict:
+        return {"down": jax.random.normal(key, (64, 8)) / 8, "up": jnp.zeros((8, 10))}
+
+    return _digits(init, lambda pair, x: x @ pair["down"] @ pair["up"], BATCH, 1000)
+
+
+def variational() -> Task:
+    """The study's fit, scored by how far its evidence lower bound is from the highest."""
+    (inputs, targets), _ = data.diabetes()
+    precision = inputs.T @ inputs / tasks.NOISE**2 + np.eye(inputs.shape[1]) / tasks.PRIOR**2
+    best = np.linalg.solve(precision, inputs.T @ targets / tasks.NOISE**2)
+
+    def gap(q: dict) -> jax.Array:
+        off, log_ratio = q["mean"] - best, 2 * q["log_std"] + np.log(np.diag(precision))
+        return (off @ precision @ off + (jnp.expm1(log_ratio) - log_ratio).sum()) / 2
+
+    return tasks.variational()._replace(held_out=gap)
+
+
+def policy_gradient() -> Task:
+    """REINFORCE on a lock: an episode's reward is 1, with noise, only if all 3 digits are right."""
+
+    def loss(logits: jax.Array, key: jax.Array) -> jax.Array:
+        action_key, noise_key = jax.random.split(key)
+        actions = jax.random.categorical(action_key, logits, shape=(8, 3))
+        reward = (actions == 0).all(1) + 0.05 * jax.random.normal(noise_key, (8,))
+        surprise = cross_entropy(jnp.broadcast_to(logits, (8, 3, 4)), actions).sum(1)
+        return ((reward - reward.mean()) * surprise).mean()
+
+    def failures(logits: jax.Array) -> jax.Array:
+        return jnp.maximum(1 - jax.nn.softmax(logits)[:, 0].prod(), 1e-3)
+
+    return Task(lambda key: jnp.zeros((3, 4)), loss, failures, steps=300)
+
+
+def embedding() -> Task:
+    """A table of next-token logits, whose rows are drawn by Zipf's law, so that most are rare."""
+    frequency = -np.log(np.arange(1, 65))
+    truth = jax.nn.log_softmax(2 * np.random.default_rng(0).standard_normal((64, 16)))
+
+    def loss(table: jax.Array, key: jax.Array) -> jax.Array:
+        token_key, next_key = jax.random.split(key)
+        tokens = jax.random.categorical(token_key, frequency, shape=(8,))
+        return cross_entropy(table[tokens], jax.random.categorical(next_key, truth[tokens])).mean()
+
+    def divergence(table: jax.Array) -> jax.Array:
+        by_row = (jnp.exp(truth) * (truth - jax.nn.log_softmax(table))).sum(1)
+        return jax.nn.softmax(frequency) @ by_row
+
+    return Task(lambda key: jnp.zeros((64, 16)), loss, divergence, steps=2000)
+
+
+RARE = {"labels": labels, "counts": counts, "rewards": rewards}
+# Each with its optimizer.
+PROBLEMS = {
+    "rare labels": (lambda: labels(0.15).task, "AdamW"),
+    "rare counts": (lambda: counts(0.15).task, "AdamW"),
+    "rare rewards": (lambda: rewards(0.3).task, "SGD"),
+    "heavy tails": (lambda: regression(lambda key, shape: jax.random.t(key, 2.5, shape)), "SGD"),
+    "skewed noise": (
+        lambda: regression(
+            lambda key, shape: jax.random.lognormal(key, 1.5, shape) - np.exp(1.125)
+        ),
+        "AdamW",
+    ),
+    "batch of one": (batch_of_one, "SGD"),
+    "exact fit": (lambda: regression(lambda key, shape: 0.0, 300), "SGD"),
+    "variational": (variational, "AdamW"),
+    "policy gradient": (policy_gradient, "AdamW"),
+    "Muon": (perceptron, "Muon"),
+    "LoRA": (adapter, "AdamW"),
+    "rare rows": (embedding, "AdamW"),
+}

@@ -1,0 +1,45 @@
+"""No default may harm a healthy run, except where the manual says that it does."""
+
+import json
+import pathlib
+
+import pytest
+
+import healthy
+from helpers import close, slow
+
+pytestmark = [pytest.mark.usefixtures("standard_promotion"), pytest.mark.full_compiler]
+
+DOCS = pathlib.Path(__file__).parents[1] / "docs"
+RESULTS = DOCS / "healthy.jsonl"
+SAVED = {
+    (row["problem"], row["method"]): row
+    for row in map(json.loads, RESULTS.read_text().strip().splitlines())
+}
+
+
+def test_the_manual_shows_the_saved_results(capsys, monkeypatch):
+    monkeypatch.delattr("multiprocessing.get_context")  # No run may be missing.
+    healthy.main(["--results", str(RESULTS)])
+    for table in capsys.readouterr().out.split("\n\n"):
+        assert table in (DOCS / "healthy.md").read_text()
+
+
+@pytest.mark.parametrize("kind", ["labels", slow("counts"), slow("rewards")])
+def test_stabilize_fits_the_rate_of_a_rare_signal(kind):
+    close(healthy.fitted_rates(kind, "stabilize", [0.1, 0.15, 0.3]), [1, 1, 1], rtol=0.25)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("problem", healthy.PROBLEMS)
+def test_stabilize_does_no_more_harm_than_is_stated(problem):
+    saved = SAVED[problem, "stabilize"]
+    now = healthy.harm(problem, "stabilize", saved["rate"])
+    assert now <= 1.15 * max(saved["ratio"], 1)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("method", list(healthy.DEFAULTS)[1:])
+def test_the_saved_results_are_those_of_todays_defaults(method):
+    saved = SAVED["skewed noise", method]
+    close(healthy.harm("skewed noise", method, saved["rate"]), saved["ratio"], rtol=0.05)
