@@ -20,6 +20,7 @@ nav:
   - migrating.md
   - examples.md
   - study.md
+  - healthy.md
   - flow-study.md
   - performance.md
   - api.md
