@@ -49,10 +49,10 @@ def restarted(
         return state
     leaves, structure = jax.tree.flatten(state, is_hole)
     fresh = {
-        position: jnp.asarray(cast_like(new, old))
+        position: jnp.asarray(cast_like(first[path], old))
         for position, (path, old) in enumerate(flatten(state))
-        if not (is_hole(old) or is_hole(new := first.get(path)) or "hyperparams" in path)
-        and jnp.shape(new) == jnp.shape(old)
+        if not (is_hole(old) or is_hole(first.get(path)) or "hyperparams" in path)
+        and jnp.shape(first[path]) == jnp.shape(old)
     }
     for position, new in fresh.items():
         if new.ndim == 0 and jnp.issubdtype(new.dtype, jnp.signedinteger):
