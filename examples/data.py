@@ -1,6 +1,7 @@
 """Real data that needs no download."""
 
-import argparse
+import ast
+import importlib
 import inspect
 from pydoc_data.topics import topics
 from typing import NamedTuple
@@ -48,9 +49,16 @@ def text() -> tuple[np.ndarray, np.ndarray]:
     return _hold_out([topics[key] for key in sorted(topics)])
 
 
-def code() -> tuple[np.ndarray, np.ndarray]:
-    """The same from the source of Python's `argparse`."""
-    return _hold_out(inspect.getsource(argparse).split("\n\n"))
+def docstrings() -> tuple[list[str], list[str]]:
+    """For each of eight of Python's modules, a training text and a test text of its docstrings."""
+    seen, unseen = [], []
+    for name in "argparse _pydecimal difflib inspect ipaddress logging mailbox tarfile".split():
+        nodes = ast.walk(ast.parse(inspect.getsource(importlib.import_module(name))))
+        documented = (x for x in nodes if isinstance(x, ast.FunctionDef | ast.ClassDef))
+        pages = [" ".join(page.split()) for page in map(ast.get_docstring, documented) if page]
+        for texts, codes in zip((seen, unseen), _hold_out([f"{x} " for x in pages]), strict=True):
+            texts.append("".join(map(chr, codes)))
+    return seen, unseen
 
 
 def _hold_out(pages: list[str]) -> tuple[np.ndarray, np.ndarray]:

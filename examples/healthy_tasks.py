@@ -85,17 +85,7 @@ def regression(noise: Callable, steps: int = 2000) -> Task:
 
 
 def _digits(init: Callable, predict: Callable, batch: int, steps: int) -> Task:
-    seen, *unseen = jax.tree.map(jnp.asarray, data.digits())
-    test = jax.tree.map(lambda *parts: jnp.concatenate(parts), *unseen)
-
-    def loss_on(params: Any, images: data.Split) -> jax.Array:
-        return cross_entropy(predict(params, (images.pixels - 5) / 6), images.labels).mean()
-
-    def loss(params: Any, key: jax.Array) -> jax.Array:
-        chosen = jax.random.choice(key, len(seen.labels), (batch,))
-        return loss_on(params, jax.tree.map(lambda x: x[chosen], seen))
-
-    return Task(init, loss, lambda params: loss_on(params, test), steps)
+    return tasks.digits(init, lambda params, x: predict(params, (x - 5) / 6), batch, steps)
 
 
 def batch_of_one() -> Task:

@@ -1,119 +1,133 @@
-"""Compares `oc.stabilize` with other protections on seven tasks, for docs/study.md.
+"""Sweeps the learning rate under the brake and its rivals, for docs/study.md.
 
-Each finished sweep is added to the results file, so an interrupted study resumes where it stopped.
+Each finished job is added to the results file, so an interrupted study resumes where it stopped.
 """
 
 import argparse
 import functools
-import itertools
-import math
 import pathlib
 from collections.abc import Callable
+from typing import NamedTuple
 
 import jax
 import numpy as np
 import optax
 
 import optaxclip as oc
+import pretrained
 import study_report
 import sweep
 import tasks
 
-TASKS = {
-    "flow": tasks.flow,
-    "ResNet": tasks.resnet,
-    "variational": tasks.variational,
-    "bad batches": functools.partial(tasks.transformer, bad=0.02),
-    "transformer": tasks.transformer,
-    "recurrent": tasks.recurrent,
-    "LoRA": tasks.lora,
+
+class Entry(NamedTuple):
+    make: Callable[[], tasks.Task]
+    tuned: dict[str, float]  # For each optimizer, the best rate under a global limit of 1.
+    seeds: int
+
+
+# The defaults were chosen on these, and the others were held out.
+CHOSEN_ON = {
+    "flow": Entry(tasks.flow, {"SGD": 0.3, "AdamW": 0.001}, 2),
+    "flow from 0": Entry(functools.partial(tasks.flow, offset=6.8), {"AdamW": 0.001}, 2),
+    "variational": Entry(tasks.variational, {"SGD": 10, "AdamW": 30}, 3),
+    "cart-pole": Entry(tasks.cart_pole, {"AdamW": 0.01}, 6),
+    "wide": Entry(tasks.wide, {"AdamW": 0.003, "Muon": 0.03}, 1),
+    "MiniLM": Entry(pretrained.minilm, {"AdamW": 0.001}, 2),
 }
-RATES = {"SGD": [0.01, 0.03, 0.1, 0.3, 1, 3, 10], "AdamW": [0.001, 0.003, 0.01, 0.03, 0.1, 0.3, 1]}
-FAR_RATES = [0.1, 0.3, 1, 3, 10, 30, 100]  # For the variational fit: AdamW's step is its rate.
+HELD_OUT = {
+    "small ResNet": Entry(tasks.resnet, {"SGD": 0.1, "AdamW": 0.03}, 3),
+    "recurrent": Entry(tasks.recurrent, {"SGD": 0.3, "AdamW": 0.03, "Muon": 0.03}, 2),
+    "bad batches": Entry(functools.partial(tasks.transformer, bad=0.02), {"AdamW": 0.01}, 2),
+    "ResNet-18": Entry(pretrained.resnet18, {"SGD": 0.1, "AdamW": 0.003}, 2),
+    "Pythia": Entry(pretrained.pythia, {"AdamW": 3e-5}, 1),
+    "Pythia LoRA": Entry(pretrained.pythia_lora, {"AdamW": 0.0003}, 1),
+}
+TASKS = CHOSEN_ON | HELD_OUT
+HALF_DECADES = [float(f"{base}e{power}") for power in range(-6, 5) for base in (1, 3)]
 
 
-def guarded(clipper: Callable) -> Callable:
-    return lambda optimizer, task, **given: oc.with_clipping(
-        optimizer, clipper(stacked=task.stacked, **given)
-    )
-
-
-def spectral(
-    optimizer: optax.GradientTransformation, task: tasks.Task, max_norm: float
-) -> optax.GradientTransformation:
-    clipper = oc.soft_spectral_clip(max_norm, axis=dict(task.inputs), stacked=task.stacked)
-    return oc.with_clipping(optimizer, clipper)
+def limited(task: tasks.Task, optimizer: str, rate: jax.Array) -> optax.GradientTransformation:
+    return oc.with_clipping(tasks.optimizer(optimizer, rate, task.steps), 1.0)
 
 
 def stabilized(
-    optimizer: optax.GradientTransformation, task: tasks.Task, **limits: float
+    task: tasks.Task, optimizer: str, rate: jax.Array, **options: float
 ) -> optax.GradientTransformation:
-    return oc.stabilize(optimizer, stacked=task.stacked, **limits)
+    inner = tasks.optimizer(optimizer, rate, task.steps)
+    return oc.stabilize(inner, stacked=task.stacked, **options)
 
 
-# A builder and its arguments. These are traced, so that methods share their compiled programs.
-fixed, DEFAULTS = guarded(oc.clip_by_global_norm), oc.stabilize.__kwdefaults__
-BOTH = {key: DEFAULTS[key] for key in ("spike_ratio", "max_change")}
+def momo(task: tasks.Task, optimizer: str, rate: jax.Array) -> optax.GradientTransformation:
+    """Unclipped, since it reads the gradient as the slope of the loss."""
+    return oc.with_clipping(optax.contrib.momo_adam(tasks.schedule(rate, task.steps)), None)
+
+
+def prodigy(task: tasks.Task, optimizer: str, rate: jax.Array) -> optax.GradientTransformation:
+    inner = optax.contrib.prodigy(tasks.schedule(rate, task.steps), safeguard_warmup=True)
+    return oc.with_clipping(inner, 1.0)
+
+
+def mechanic(task: tasks.Task, optimizer: str, rate: jax.Array) -> optax.GradientTransformation:
+    inner = optax.contrib.mechanize(tasks.optimizer(optimizer, rate, task.steps))
+    return oc.with_clipping(inner, 1.0)
+
+
+# A builder and its options. These are traced, so that variants share one compiled program.
+BRAKE = {"brake": 0.2, "max_change": 0.005}
 METHODS = {
-    "none": (fixed, {"max_norm": math.inf}),
-    "global 0.1": (fixed, {"max_norm": 0.1}),
-    "global 1": (fixed, {"max_norm": 1.0}),
-    "global 10": (fixed, {"max_norm": 10.0}),
-    "AGC": (guarded(oc.adaptive_grad_clip), {"clipping": 0.1, "eps": 0.01}),
-    "AutoClip": (guarded(oc.autoclip), {}),
-    "ZClip": (guarded(oc.zclip), {}),
-    "AdaGC": (guarded(oc.adagc), {}),
-    "SPAM": (guarded(oc.spam_clip), {}),
-    "spectral 1": (spectral, {"max_norm": 1.0}),
-    "median only": (stabilized, BOTH | {"max_change": math.inf}),
-    "cap only": (stabilized, BOTH | {"spike_ratio": math.inf}),
-    "stabilize": (stabilized, BOTH),
-    "stabilize, 1% cap": (stabilized, BOTH | {"max_change": 0.01}),
+    "global 1": (limited, {}),
+    "stabilize": (stabilized, {}),
+    "brake": (stabilized, BRAKE),
+    "momo_adam": (momo, {}),
+    "prodigy": (prodigy, {}),
+    "mechanize": (mechanic, {}),
 }
+FOR_ADAMW = ("momo_adam", "prodigy", "mechanize")
 
 
 @functools.cache
-def load(task: str, length: float) -> tasks.Task:
-    whole = TASKS[task]()
-    return whole._replace(steps=round(length * whole.steps))
+def load(task: str) -> tasks.Task:
+    return TASKS[task].make()
 
 
-@functools.cache
+@functools.lru_cache(maxsize=1)
 def make_run(task: tasks.Task, optimizer: str, build: Callable) -> Callable:
-    """One compiled program for every learning rate, seed and scale of the loss."""
+    """One compiled program for every learning rate and seed."""
 
     @jax.jit
-    def run(rate: jax.Array, seed: jax.Array, scale: jax.Array, given: dict) -> jax.Array:
-        tx = build(tasks.optimizer(optimizer, rate, task.steps), task, **given)
-        return task.held_out(tasks.train(task, tx, seed, scale))
+    def run(rate: jax.Array, seed: jax.Array, options: dict) -> jax.Array:
+        return task.held_out(tasks.train(task, build(task, optimizer, rate, **options), seed))
 
     return run
 
 
 @functools.cache
 def untrained(task: tasks.Task, seeds: int) -> float:
-    score = jax.jit(lambda seed: task.held_out(tasks.start(task, seed)[0]))
-    return np.mean([score(seed) for seed in range(seeds)])
+    score = jax.jit(task.held_out)
+    return np.mean([score(tasks.start(task, seed)[0]) for seed in range(seeds)])
 
 
-def train_all(
-    task: str, optimizer: str, method: str, scale: float, seeds: int, length: float
-) -> dict:
-    """The held-out loss for each learning rate and seed. It is None where it is not finite."""
-    build, given = METHODS[method]
-    run = make_run(load(task, length), optimizer, build)
-    rates = FAR_RATES if (task, optimizer) == ("variational", "AdamW") else RATES[optimizer]
+def train(task: str, optimizer: str, method: str, rate: float, seeds: int) -> dict:
+    """The held-out loss of each seed. It is None where it is not finite."""
+    build, options = METHODS[method]
+    run = make_run(load(task), optimizer, build)
 
     def short(loss: float) -> float | None:
         return float(f"{loss:.5g}") if np.isfinite(loss) else None
 
     return {
-        "rates": rates,
-        "untrained": short(untrained(load(task, length), seeds)),
-        "losses": [
-            [short(run(float(rate), seed, scale, given)) for seed in range(seeds)] for rate in rates
-        ],
+        "untrained": short(untrained(load(task), seeds)),
+        "losses": [short(run(float(rate), seed, options)) for seed in range(seeds)],
     }
+
+
+def jobs(task: str, optimizer: str, method: str) -> list[dict]:
+    """From 0.3 to 100 times the tuned rate. Prodigy finds its own, and gets the advised 1."""
+    tuned = HALF_DECADES.index(TASKS[task].tuned[optimizer])
+    rates = [1.0] if method == "prodigy" else HALF_DECADES[tuned - 1 : tuned + 5]
+    shared = {"task": task, "optimizer": optimizer, "method": method, "seeds": TASKS[task].seeds}
+    return [shared | {"rate": rate} for rate in rates]
 
 
 def main(argv: list[str] | None = None) -> None:
@@ -121,26 +135,18 @@ def main(argv: list[str] | None = None) -> None:
     parser.add_argument("--results", type=pathlib.Path, default="runs/study.jsonl")
     parser.add_argument("--picture", type=pathlib.Path, default="study.png")
     parser.add_argument("--tasks", nargs="+", choices=TASKS, default=list(TASKS))
-    parser.add_argument("--optimizers", nargs="+", choices=RATES, default=list(RATES))
     parser.add_argument("--methods", nargs="+", choices=METHODS, default=list(METHODS))
-    parser.add_argument("--seeds", type=int, default=3)
-    parser.add_argument("--length", type=float, default=1.0, help="multiplies each task's steps")
     args = parser.parse_args(argv)
-    if args.seeds < 2:
-        parser.error("--seeds must be at least 2, to tell a difference from noise")
 
-    methods = [name for name in METHODS if name in {*args.methods, "global 1", "stabilize"}]
-    batches = []
-    for task, optimizer in itertools.product(args.tasks, args.optimizers):
-        shared = {"task": task, "optimizer": optimizer, "seeds": args.seeds, "length": args.length}
-        scales = [1000.0, 0.001] if optimizer == "AdamW" else []
-        batches.append(
-            [shared | {"method": method, "scale": 1.0} for method in methods]
-            + [shared | {"method": "stabilize", "scale": scale} for scale in scales]
-        )
-    results = study_report.Results(sweep.complete(args.results, batches, train_all))
-    print(*study_report.tables(results), sep="\n\n")
-    study_report.picture(results).savefig(args.picture)
+    batches = [
+        jobs(task, optimizer, method)
+        for task in args.tasks
+        for optimizer in TASKS[task].tuned
+        for method in METHODS
+        if method in {"global 1", *args.methods}
+        if optimizer == "AdamW" or method not in FOR_ADAMW
+    ]
+    rows = sweep.complete(args.results, batches, train)
 
 
 if __name__ == "__main__":

@@ -5,6 +5,7 @@ import json
 import multiprocessing
 import os
 import pathlib
+import time
 from collections.abc import Callable, Iterable, Sequence
 from unittest import mock
 
@@ -41,7 +42,8 @@ def _find(job: dict, rows: list[dict]) -> dict | None:
 
 def _finish(path: pathlib.Path, run: Callable[..., dict], batch: list[dict]) -> None:
     for job in batch:
-        line = json.dumps(job | run(**job))
+        began = time.process_time()
+        line = json.dumps(job | run(**job) | {"seconds": round(time.process_time() - began, 1)})
         with path.open("a") as file:
             file.write(f"\n{line}")
 

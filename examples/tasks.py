@@ -1,7 +1,7 @@
 """The tasks of the study: small models on real data, each scored on data that it has not seen."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import flax.linen as nn
@@ -11,6 +11,7 @@ import optax
 from flax import nnx
 
 import data
+import networks
 from flow import StackedFlow, bits_per_dim
 from language_model import LENGTH, VOCABULARY, Transformer
 from resnet import ResNet
@@ -18,8 +19,6 @@ from resnet import ResNet
 cross_entropy = optax.softmax_cross_entropy_with_integer_labels
 TRANSFORMER = Transformer(width=32, dtype=jnp.float32)
 NOISE, PRIOR = 55.0, 100.0  # The standard deviations of the variational fit.
-CONVOLUTIONS = tuple((f"{name}/kernel", (0, 1, 2)) for name in ("stem", "first", "second"))
-ATTENTION = (*((f"{name}/kernel", 0) for name in ("query", "key", "value")), ("out/kernel", (0, 1)))
 
 
 class Task(NamedTuple):
@@ -28,16 +27,18 @@ class Task(NamedTuple):
     held_out: Callable[[Any], jax.Array]
     steps: int
     stacked: str | None = None
-    inputs: tuple = ()  # Patterns of the kernels above rank 2, each with its input axes.
+
+
+def schedule(rate: jax.Array, steps: int) -> optax.Schedule:
+    shape = optax.warmup_cosine_decay_schedule(0.0, 1.0, max(1, steps // 20), steps)
+    return lambda step: rate * shape(step)
 
 
 def optimizer(name: str, rate: jax.Array, steps: int) -> optax.GradientTransformation:
-    shape = optax.warmup_cosine_decay_schedule(0.0, 1.0, max(1, steps // 20), steps)
-    if name == "SGD":
-        return optax.sgd(lambda step: rate * shape(step), momentum=0.9)
-    if name == "Muon":
-        return optax.contrib.muon(lambda step: rate * shape(step))
-    return optax.adamw(lambda step: rate * shape(step))
+    sgd = functools.partial(optax.sgd, momentum=0.9)
+    return {"SGD": sgd, "AdamW": optax.adamw, "Muon": optax.contrib.muon}[name](
+        schedule(rate, steps)
+    )
 
 
 def start(task: Task, seed: jax.Array) -> tuple[Any, jax.Array]:
@@ -46,27 +47,33 @@ def start(task: Task, seed: jax.Array) -> tuple[Any, jax.Array]:
     return task.init(init_key), jax.random.split(train_key, task.steps)
 
 
-def train(task: Task, tx: optax.GradientTransformation, seed: jax.Array, scale: Any = 1.0) -> Any:
-    """The parameters after training on the loss times `scale`."""
+def make_step(task: Task, tx: optax.GradientTransformation) -> Callable:
+    """From the parameters and state, and a key, to the next ones and the batch's loss."""
 
     def step(run: tuple, key: jax.Array) -> tuple:
         params, state = run
-        grads = jax.grad(lambda params: scale * task.loss(params, key))(params)
-        updates, state = tx.update(grads, state, params)
-        return (optax.apply_updates(params, updates), state), None
+        loss, grads = jax.value_and_grad(task.loss)(params, key)
+        updates, state = tx.update(grads, state, params, value=loss)
+        return (optax.apply_updates(params, updates), state), loss
 
+    return step
+
+
+def train(task: Task, tx: optax.GradientTransformation, seed: jax.Array) -> Any:
+    """The parameters after training."""
     params, keys = start(task, seed)
-    return jax.lax.scan(step, (params, tx.init(params)), keys)[0][0]
+    return jax.lax.scan(make_step(task, tx), (params, tx.init(params)), keys)[0][0]
 
 
-def flow() -> Task:
+def flow(offset: float = 0.0) -> Task:
+    """`offset` is taken off the training loss, as if its constant terms were left out."""
     model, (seen, *unseen) = StackedFlow(32), data.digits()
     test = jnp.concatenate([split.pixels for split in unseen])
 
     def loss(params: Any, key: jax.Array) -> jax.Array:
         batch_key, noise_key = jax.random.split(key)
         batch = jax.random.choice(batch_key, seen.pixels, (32,))
-        return bits_per_dim(model, params, batch, noise_key)
+        return bits_per_dim(model, params, batch, noise_key) - offset
 
     return Task(
         lambda key: model.init(key, test[:1])["params"],
@@ -77,40 +84,47 @@ def flow() -> Task:
     )
 
 
-def _convolve(images: jax.Array, kernel: jax.Array, *_: Any, **__: Any) -> jax.Array:
-    """A 3 by 3 convolution as one matrix product, which a CPU trains several times as fast."""
-    padded = jnp.pad(images, ((0, 0), (1, 1), (1, 1), (0, 0)))
-    shifted = [padded[:, i : i + 8, j : j + 8] for i in range(3) for j in range(3)]
-    return jnp.concatenate(shifted, -1) @ kernel.reshape(-1, kernel.shape[-1])
+def digits(init: Callable, predict: Callable, batch: int, steps: int) -> Task:
+    """`predict` gives the logits of rows of 64 pixels."""
+    seen, *unseen = jax.tree.map(jnp.asarray, data.digits())
+    test = jax.tree.map(lambda *parts: jnp.concatenate(parts), *unseen)
+
+    def loss_on(params: Any, images: data.Split) -> jax.Array:
+        return cross_entropy(predict(params, images.pixels), images.labels).mean()
+
+    def loss(params: Any, key: jax.Array) -> jax.Array:
+        chosen = jax.random.choice(key, len(seen.labels), (batch,))
+        return loss_on(params, jax.tree.map(lambda x: x[chosen], seen))
+
+    return Task(init, loss, lambda params: loss_on(params, test), steps)
 
 
 def resnet() -> Task:
-    seen, *unseen = jax.tree.map(jnp.asarray, data.digits())
-    test = jax.tree.map(lambda *parts: jnp.concatenate(parts), *unseen)
-    conv = functools.partial(nnx.Conv, conv_general_dilated=_convolve)
+    def convolve(images: jax.Array, kernel: jax.Array, *_: Any, **__: Any) -> jax.Array:
+        return networks.convolve(images, kernel)
+
+    conv = functools.partial(nnx.Conv, conv_general_dilated=convolve)
     build = functools.partial(ResNet, 4, 8, conv=conv)
     graph = nnx.graphdef(nnx.eval_shape(lambda: build(nnx.Rngs(0))))
-
-    def loss_on(params: Any, images: data.Split) -> jax.Array:
-        return cross_entropy(nnx.merge(graph, params)(images.pixels), images.labels).mean()
-
-    def loss(params: Any, key: jax.Array) -> jax.Array:
-        chosen = jax.random.choice(key, len(seen.labels), (16,))
-        return loss_on(params, jax.tree.map(lambda x: x[chosen], seen))
-
-    return Task(
+    return digits(
         lambda key: nnx.state(build(nnx.Rngs(key))),
-        loss,
-        lambda p: loss_on(p, test),
+        lambda params, pixels: nnx.merge(graph, params)(pixels),
+        batch=16,
         steps=400,
-        inputs=CONVOLUTIONS,
     )
 
 
-def _characters(
-    init: Callable, predict: Callable, texts: tuple, steps: int, bad: float = 0.0, weight: float = 1
+def next_token(
+    init: Callable,
+    predict: Callable,
+    texts: Sequence,
+    steps: int,
+    batch: int = 4,
+    scored: int = 256,
+    bad: float = 0.0,
+    weight: float = 1,
 ) -> Task:
-    """A share `bad` of the batches has random targets, and that `weight`."""
+    """`scored` rows are held out. A share `bad` of the batches has random targets and `weight`."""
     seen, unseen = map(jnp.asarray, texts)
 
     def loss_on(params: Any, text: jax.Array, size: int, key: jax.Array, bad: float) -> jax.Array:
@@ -124,8 +138,8 @@ def _characters(
 
     return Task(
         init,
-        lambda params, key: loss_on(params, seen, 4, key, bad),
-        lambda params: loss_on(params, unseen, 256, jax.random.key(0), 0.0),
+        lambda params, key: loss_on(params, seen, batch, key, bad),
+        lambda params: loss_on(params, unseen, scored, jax.random.key(0), 0.0),
         steps,
     )
 
@@ -138,8 +152,19 @@ def _linen(model: nn.Module) -> tuple[Callable, Callable]:
 
 
 def transformer(bad: float = 0.0, weight: float = 300) -> Task:
-    task = _characters(*_linen(TRANSFORMER), data.text(), 2000, bad, weight)
-    return task._replace(stacked="layers", inputs=ATTENTION)
+    task = next_token(*_linen(TRANSFORMER), data.text(), 2000, bad=bad, weight=weight)
+    return task._replace(stacked="layers")
+
+
+def wide() -> Task:
+    """Pythia's architecture and width, from scratch. Its matrices are leaves, as Muon needs."""
+    return next_token(
+        lambda key: networks.fresh_neox(key, VOCABULARY, width=128, depth=2),
+        lambda params, tokens: networks.neox(params, tokens, heads=4),
+        data.text(),
+        steps=200,
+        batch=8,
+    )
 
 
 class Recurrent(nn.Module):
@@ -152,31 +177,46 @@ class Recurrent(nn.Module):
 
 
 def recurrent() -> Task:
-    return _characters(*_linen(Recurrent()), data.text(), 600)
+    return next_token(*_linen(Recurrent()), data.text(), 600)
 
 
-def lora() -> Task:
-    """Rank-4 adapters on each layer's MLP move the trained transformer from prose to code."""
-    prose = transformer()
-    base = jax.jit(lambda: train(prose, optimizer("AdamW", 0.01, prose.steps), 0))()
-    kernels = {name: base["layers"][name]["kernel"] for name in ("Dense_0", "Dense_1")}
+def cart_pole() -> Task:
+    """REINFORCE with standardized returns, so the loss hovers about zero and says nothing of them.
 
-    def init(key: jax.Array) -> dict:
-        adapters = {}
-        for index, (name, kernel) in enumerate(kernels.items()):
-            depth, inputs, outputs = kernel.shape
-            down = jax.random.normal(jax.random.fold_in(key, index), (depth, inputs, 4))
-            adapters[name] = {"down": down / inputs**0.5, "up": jnp.zeros((depth, 4, outputs))}
-        return {"layers": adapters}
+    The physics is that of Barto, Sutton and Anderson 1983. The score is the share of 200 ticks
+    for which the pole is down.
+    """
+    policy = nn.Sequential([nn.Dense(32), nn.tanh, nn.Dense(2)])
 
-    def predict(params: dict, tokens: jax.Array) -> jax.Array:
-        tuned = {
-            name: base["layers"][name] | {"kernel": kernels[name] + pair["down"] @ pair["up"]}
-            for name, pair in params["layers"].items()
-        }
-        return TRANSFORMER.apply({"params": base | {"layers": base["layers"] | tuned}}, tokens)
+    def play(params: Any, key: jax.Array, episodes: int) -> tuple:
+        def tick(now: tuple, key: jax.Array) -> tuple:
+            state, alive = now
+            action = jax.random.categorical(key, policy.apply(params, state))
+            _, speed, angle, spin = state.T
+            push = (20 * action - 10 + 0.05 * spin**2 * jnp.sin(angle)) / 1.1
+            turn = 9.8 * jnp.sin(angle) - jnp.cos(angle) * push
+            turn /= 2 / 3 - jnp.cos(angle) ** 2 / 22
+            change = jnp.stack([speed, push - turn * jnp.cos(angle) / 22, spin, turn], -1)
+            after = jnp.where(alive[:, None], state + 0.02 * change, state)
+            upright = (abs(after[:, 0]) < 2.4) & (abs(after[:, 2]) < 0.21)
+            return (after, alive & upright), (state, action, alive)
 
-    return _characters(init, predict, data.code(), 400)._replace(stacked="layers")
+        keys = jax.random.split(key, 201)
+        first = jax.random.uniform(keys[0], (episodes, 4), minval=-0.05, maxval=0.05)
+        return jax.lax.scan(tick, (first, jnp.ones(episodes, bool)), keys[1:])[1]
+
+    def loss(params: Any, key: jax.Array) -> jax.Array:
+        states, actions, alive = play(jax.lax.stop_gradient(params), key, 8)
+        returns = 1 - 0.99 ** jax.lax.cumsum(alive.astype(float), reverse=True)
+        advantage = jax.nn.standardize(returns, (0, 1), where=alive)
+        return (advantage * cross_entropy(policy.apply(params, states), actions)).mean(where=alive)
+
+    return Task(
+        lambda key: policy.init(key, jnp.zeros(4)),
+        loss,
+        lambda params: 1 - play(params, jax.random.key(0), 256)[2].mean(),
+        steps=150,
+    )
 
 
 def variational() -> Task:

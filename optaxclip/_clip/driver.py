@@ -1,10 +1,13 @@
 """The one driver of every norm clipper: plan, measure, check, limit, judge, rescale, record."""
 
 import functools
+import itertools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
+import numpy as np
 import optax
 
 from optaxclip._clip import clip_state
@@ -13,7 +16,7 @@ from optaxclip._clip.measured import Measured
 from optaxclip._clip.rule import Measurement, Rule, first_state
 from optaxclip._norms.norms import measure, with_derivative
 from optaxclip._norms.rescale import Verdict, judge, rescale
-from optaxclip._norms.routing import GroupRouting, Routing
+from optaxclip._norms.routing import GroupRouting, Routing, take
 from optaxclip._norms.sums import Norm
 from optaxclip._tree.floats import as_float
 from optaxclip._tree.grouping import Options
@@ -29,6 +32,7 @@ class View:
     """
 
     idle = False  # Whether this call leaves the state as it is.
+    scales_whole = True  # Whether all of a layer is multiplied by one number.
 
     def __init__(self, options: Options, plan: Plan, grads: Measured, params: Any = None):
         self.options, self.plan, self.tree, self.params = options, plan, grads.tree, params
@@ -76,13 +80,26 @@ class View:
         (v,) = verdicts
         return Outcome(v.norm.value, v.norm_after, v.limit, v.finite, v.clipped)
 
+    def splits_as(self, plan: Plan) -> bool:
+        """Whether it was given the same `specs` for its leaves."""
+        return all(self.plan.leaves[i].split == plan.leaves[i].split for i in self.plan.groups)
+
     def tells_of(self, plan: Plan) -> bool:
         """Whether the outcome's norms are L2 norms of whole leaves, as `plan` has those split."""
-        own = self.plan
-        return self.options.p == 2 and all(
-            LEFT_OUT not in groups and own.leaves[i].split == plan.leaves[i].split
-            for i, groups in own.groups.items()
+        whole = all(LEFT_OUT not in groups for groups in self.plan.groups.values())
+        return self.options.p == 2 and whole and self.splits_as(plan)
+
+    def shrink(self, norms: jax.Array, layers: Plan, outcome: Outcome) -> jax.Array:
+        """What a clip that `scales_whole` has made of the `norms` of single `layers`."""
+        own = self.plan.groups
+        groups = (own.get(i, [LEFT_OUT] * len(x)) for i, x in layers.groups.items())
+        index = np.array(list(itertools.chain(*groups)) or [LEFT_OUT])
+        cut = outcome.norm_after < outcome.norm_before
+        before, after = (
+            take(jnp.where(cut, as_float(x), 1), index, fill=1)
+            for x in (outcome.norm_before, outcome.norm_after)
         )
+        return norms / before * after
 
 
 class Scope(NamedTuple):

@@ -1,5 +1,6 @@
 """One call's gradients, whose leaves are each summed once for all who need their norms."""
 
+import copy
 import functools
 from collections.abc import Collection, Sequence
 from typing import Any
@@ -8,6 +9,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from optaxclip._norms.rescale import rescale
 from optaxclip._norms.routing import GroupRouting, Routing, Slot, by_group
 from optaxclip._norms.sums import Form, Norm
 from optaxclip._tree.floats import unscaled
@@ -37,6 +39,14 @@ class Measured:
         grads.tree = unscaled(excluded.put(given, zeros), scale)
         grads._scale, grads._blank = scale, excluded.groups
         return grads
+
+    def times(self, factor: jax.Array, plan: Plan) -> "Measured":
+        """With the leaves of a plan of one group shortened, and no need to sum them again."""
+        short, leaves = copy.copy(self), plan.take(self.tree)
+        if leaves:
+            leaves = rescale(leaves, [factor[None]], GroupRouting.of(plan), False)
+        short.tree, short._scale = plan.put(self.tree, leaves), 1 / factor
+        return short
 
     def norm(self, plan: Plan, p: float = 2.0) -> jax.Array:
         """Of a plan with one group. It is finite if and only if all the elements are."""

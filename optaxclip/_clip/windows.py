@@ -45,10 +45,10 @@ def mean_and_std(window: Window, ddof: int) -> tuple[jax.Array, jax.Array]:
 
 
 def lower_median(window: Window) -> jax.Array:
-    """Of the values above zero; inf where there are none."""
+    """Of the values that are not zero; inf where there are none."""
     recent = as_float(window.recent)
-    ranked = jnp.sort(jnp.where(recent > 0, recent, jnp.inf), axis=1)
-    middle = jnp.maximum((recent > 0).sum(axis=1, keepdims=True, dtype=jnp.int32) - 1, 0) // 2
+    ranked = jnp.sort(jnp.where(recent != 0, recent, jnp.inf), axis=1)
+    middle = jnp.maximum((recent != 0).sum(axis=1, keepdims=True, dtype=jnp.int32) - 1, 0) // 2
     return jnp.take_along_axis(ranked, middle, axis=1, mode="clip")[:, 0]
 
 

@@ -88,6 +88,8 @@ def _specs_of_one(specs: Any) -> Any:
 class _ExampleView(View):
     """The plan is that of one example, and the norms are one matrix: examples by groups."""
 
+    scales_whole = False
+
     def __init__(
         self,
         reduce: Reduce,

@@ -104,6 +104,7 @@ def parse(keys: Iterable[Any]) -> list[Reading]:
                 "clipper": bool(groups),
                 "guard": groups == [WHOLE] and "skipped" in fields,
                 "monitor": bool(groups) and (groups != [WHOLE] or name.startswith("monitor")),
+                "brake": groups == [WHOLE] and name.startswith("brake"),
             }
             if ours[role]:
                 readings.append(Reading(role, name, groups, fields))

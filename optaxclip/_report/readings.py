@@ -19,13 +19,14 @@ from optaxclip._methods.qk import QKClipState
 from optaxclip._methods.spam import SpamState
 from optaxclip._methods.update_ratio import UpdateRatioState
 from optaxclip._step.accumulate import AccumulateState, Accumulator, WeightedState
+from optaxclip._step.brake import BrakeState
 from optaxclip._step.guard import SkipState
 from optaxclip._step.monitor import MonitorState
 from optaxclip._tree import checks
 from optaxclip._tree.paths import flatten, unboxed
 from optaxclip._tree.plan import WHOLE
 
-Role = Literal["clipper", "guard", "monitor"]
+Role = Literal["clipper", "guard", "monitor", "brake"]
 
 # The fields that become metrics. Among metric keys, a role is known by the first of its fields.
 FIELDS: dict[Role, tuple[str, ...]] = {
@@ -38,6 +39,7 @@ FIELDS: dict[Role, tuple[str, ...]] = {
         *("nonfinite", "stepped", "steps", "micro_step"),
     ),
     "monitor": ("norm", "ratio"),
+    "brake": ("factor", "risk"),
 }
 
 
@@ -46,7 +48,7 @@ class Reading(NamedTuple):
 
     role: Role
     name: str
-    groups: list[str]  # In natural order. A guard has only `WHOLE`.
+    groups: list[str]  # In natural order. A guard or a brake has only `WHOLE`.
     fields: dict[str, Any]
     details: Any = None  # What only `report` reads: a dict like `fields`.
 
@@ -130,6 +132,14 @@ def read_monitor(state: MonitorState, xp: Any) -> Reading:
     return Reading("monitor", stored_name(state.prefix), group_names(state), fields, details)
 
 
+def read_brake(state: BrakeState, xp: Any) -> Reading:
+    steps = state.brake_steps
+    fields = {"factor": xp.where(steps > 0, state.last_factor, 1), "risk": state.last_risk}
+    details = {"steps": steps, "slowed_steps": state.slowed_steps}
+    fields, details = ({key: x[key][..., None] for key in x} for x in (fields, details))
+    return Reading("brake", "brake", [WHOLE], fields, details)
+
+
 @pickled_in("_inspect.kinds")
 class LoggingState(NamedTuple):
     logged_calls: jax.Array
@@ -149,6 +159,7 @@ KINDS: dict[type, Kind] = {
     SpamState: Kind("spam_steps"),
     QKClipState: Kind("qk_steps"),
     MonitorState: Kind("spike_factor", None, read_monitor),
+    BrakeState: Kind("brake_steps", None, read_brake),
     SkipState: Kind("consecutive_skips", "inner_state", read_guard, trim_guard),
     AccumulateState: Kind("mini_step", "inner_opt_state"),  # Also the fields of optax.MultiSteps.
     LoggingState: Kind("logged_calls", "inner_state"),

@@ -53,6 +53,8 @@ ALGORITHMS: dict[str, Callable[..., optax.GradientTransformationExtraArgs]] = {
 _ALIASES = {function.__name__: name for name, function in ALGORITHMS.items() if name != "none"}
 _ALIASES |= {name.removesuffix("_norm"): name for name in ALGORITHMS} | {"norm": "global_norm"}
 _STEP_KEYS = (
+    "brake",
+    "typical_loss",
     "accumulate",
     "weight_by",
     "skip_above",

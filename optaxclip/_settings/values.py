@@ -14,6 +14,7 @@ _NULL = ("none", "null")
 _VERBATIM = ("name", "specs", "weight_by")
 _WORDS = ("mode", "layout", "nonfinite", "reduce", "interpolate_type")
 _FLAGS = ("include_current", "allow_growth", "relative", "quiet", "staircase", "monitor")
+_SWITCH = {"true": True, "on": True, "yes": True, "false": False, "off": False, "no": False}
 _PATTERNS = ("per", "stacked", "include", "exclude", "query", "key")
 _SCHEDULES = {
     name.removesuffix("_schedule"): function
@@ -95,6 +96,8 @@ def _argument(key: str, value: Any) -> Any:
         return text or value
     if key in _FLAGS:
         return {"true": True, "false": False}.get(text, value)
+    if key == "brake" and text in _SWITCH:
+        return _SWITCH[text]
     if key == "per" and text.upper() in Preset.__members__:
         return Preset[text.upper()]
     if key in _PATTERNS and not (key == "stacked" and is_mapping(value)):

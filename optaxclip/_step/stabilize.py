@@ -2,21 +2,21 @@
 
 from __future__ import annotations
 
-import functools
 from typing import Any
 
 import optax
 from jax.typing import ArrayLike
 
 from optaxclip._clip.clip_state import ClipState
-from optaxclip._compat import xla
 from optaxclip._methods.fixed import clip_by_global_norm
 from optaxclip._methods.update_ratio import clip_by_update_ratio
 from optaxclip._methods.windowed import clip_by_median
 from optaxclip._step.accumulate import Every
+from optaxclip._step.brake import choose_brake
+from optaxclip._step.mover import Mover
 from optaxclip._step.restart import began_wild, restarted
-from optaxclip._step.step import Step, choose_monitor, optimizer_state, step_guard
-from optaxclip._tree import checks, mesh
+from optaxclip._step.step import Step, choose_monitor, step_guard
+from optaxclip._tree import checks
 from optaxclip._tree.grouping import GLOBAL, Options, Per
 from optaxclip._tree.leaves import Stacked
 from optaxclip._tree.limits import OneLimit
@@ -31,6 +31,8 @@ RECURRING = 4
 def stabilize(
     optimizer: optax.GradientTransformation,
     *,
+    brake: ArrayLike | None = False,
+    typical_loss: ArrayLike | None = None,
     spike_ratio: ArrayLike | None = 2.0,
     max_change: OneLimit = 0.005,
     per: Per = GLOBAL,
@@ -92,47 +94,26 @@ def stabilize(
     ) -> Any:
         if spike_ratio is None:
             return state
-        own, last = state
-        return restarted(
-            optimizer, own, grads, params, began_wild(before, after, spike_ratio)
-        ), last
+        return restarted(optimizer, state, grads, params, began_wild(before, after, spike_ratio))
 
     options = Options(exclude=exclude, specs=specs)
     step = Step(
-        _capped(optimizer, cap, options, needs_params=max_change is not None),
+        Mover(optimizer, options, choose_brake(brake, typical_loss), cap),
         clip_by_median(spike_ratio, recurring=RECURRING, per=per, stacked=stacked, specs=specs),
         step_guard(name, skip_above, skip_sigma, skip_ratio),
-        options,
         accumulate,
         weight_by,
         choose_monitor(monitor, stacked=stacked, specs=specs),
         forget_wild_start,
     )
-    return optax.GradientTransformationExtraArgs(step.init, step.update)
 
-
-def _capped(
-    optimizer: optax.GradientTransformation, cap: Any, capped: Options, *, needs_params: bool
-) -> optax.GradientTransformation:
-    """`optax.chain(optimizer, cap)`, which stores one copy of the updates and not two."""
-
-    def init(params: Any) -> tuple[Any, Any]:
-        return optimizer_state(optimizer, params), cap.init(params)
-
-    @functools.wraps(optimizer.update)  # The step reads the keywords that the optimizer names.
     def update(updates: Any, state: Any, params: Any = None, **extra: Any) -> tuple[Any, Any]:
-        if params is None and needs_params:
+        if params is None and max_change is not None:
             raise ValueError(
                 "stabilize caps each update by the size of the weights, so call "
                 "update(grads, state, params). If your loop cannot pass them, turn the cap off: "
                 "stabilize(optimizer, max_change=None)."
             )
-        own, last = state
-        inner = optax.with_extra_args_support(optimizer)
-        steps, own = inner.update(updates, own, params, **extra)
-        plan = capped.plan(steps)
-        steps = plan.put(steps, [xla.stored_once(x, mesh.is_on_mesh(x)) for x in plan.take(steps)])
-        updates, last = cap.update(steps, last, params)
-        return updates, (own, last)
+        return step.update(updates, state, params, **extra)
 
-    return optax.GradientTransformationExtraArgs(init, update)
+    return optax.GradientTransformationExtraArgs(step.init, update)

@@ -17,23 +17,23 @@ from optaxclip._clip.clip_state import ClipState
 from optaxclip._clip.driver import Clipped, Clipper
 from optaxclip._clip.measured import Measured
 from optaxclip._methods.qk import QKClipState
-from optaxclip._methods.spam import SpamState
 from optaxclip._settings import by_name
 from optaxclip._step import accumulate
 from optaxclip._step.accumulate import Every
+from optaxclip._step.brake import choose_brake
 from optaxclip._step.conditional import update_if
 from optaxclip._step.guard import (
     Guard,
     Sighting,
     SkipState,
-    checked_moments,
-    is_clipper_state,
     norm_overflows,
     tree_overflows,
 )
 from optaxclip._step.keywords import Call, checked_scale, spell_checker
 from optaxclip._step.monitor import Monitor, MonitorState
 from optaxclip._step.monitor import monitor as make_monitor
+from optaxclip._step.mover import Mover
+from optaxclip._step.risk import Risk
 from optaxclip._tree import checks
 from optaxclip._tree.floats import as_float
 from optaxclip._tree.grouping import Options
@@ -46,6 +46,8 @@ def with_clipping(
     optimizer: optax.GradientTransformation,
     clipper: optax.GradientTransformation | Any,
     *,
+    brake: ArrayLike | None = False,
+    typical_loss: ArrayLike | None = None,
     accumulate: Every = 1,
     weight_by: str | None = None,
     skip_above: OneLimit = None,
@@ -59,8 +61,8 @@ def with_clipping(
     """Joins a clipper and an optimizer in the safe order.
 
     The order is: unscale, monitor, drop a bad micro-batch, accumulate, skip a bad step, clip,
-    optimize. The optimizer never takes a step on a gradient that is not finite or whose square
-    overflows.
+    optimize, brake. The optimizer never takes a step on a gradient that is not finite or whose
+    square overflows.
 
     `update` takes these keywords, which may be traced. Only `value` goes on to the optimizer.
 
@@ -73,6 +75,11 @@ def with_clipping(
         optimizer: Any Optax optimizer.
         clipper: Any clipper, or what `from_config` takes, such as 1.0 for a global limit or None.
             With `accumulate`, chain `clip_per_example` in front instead.
+        brake: Whether to shorten the steps when the learning rate is too high. True lets a step
+            put a fifth of the first loss at risk, and a number below 1 is another share. `update`
+            then needs `value`. It reports under `brake/`, and takes `stacked` from the clipper.
+        typical_loss: For the brake, in place of `value`: about the untrained model's loss. Give it
+            if your loop hides the loss, or if that loss is near zero and says nothing of the task.
         accumulate: How many good micro-batches to average for each step, or a schedule of that
             number. Updates in between are zero.
         weight_by: A keyword, such as `"tokens"`, by which `update` must be given the micro-batch's
@@ -102,10 +109,9 @@ def with_clipping(
         clipper = by_name.build(by_name.settings(clipper, "clipper"), specs)
     checks.transformation(clipper, "clipper")
     step = Step(
-        optimizer,
+        Mover(optimizer, Options(exclude=exclude, specs=specs), choose_brake(brake, typical_loss)),
         clipper,
         step_guard(name, skip_above, skip_sigma, skip_ratio),
-        Options(exclude=exclude, specs=specs),
         accumulate,
         weight_by,
         choose_monitor(monitor, specs=specs),
@@ -130,7 +136,7 @@ _MICRO_BATCH = Guard("micro_batch")
 
 
 class Step:
-    """The state is `(monitor's, guard)`, and the guard holds `(clipper's, optimizer's)`.
+    """The state is `(monitor's, guard)`, and the guard holds `(clipper's, mover's)`.
 
     Without a monitor, an `EmptyState` is in its place. With accumulation, a guard on micro-batches
     holds the accumulator, which holds that guard.
@@ -141,10 +147,9 @@ class Step:
 
     def __init__(
         self,
-        optimizer: optax.GradientTransformation,
+        mover: Mover,
         clipper: optax.GradientTransformation,
         guard: Guard,
-        options: Options,
         every: Every,
         weight_by: str | None,
         monitor: Monitor | None,
@@ -152,16 +157,16 @@ class Step:
     ):
         every = every if callable(every) else checks.integer(every, "accumulate", 1)
         checks.weight_keyword(weight_by, "tokens")
-        self.optimizer = optax.with_extra_args_support(optimizer)
+        self.mover, self.options = mover, mover.options
         self.clipper = optax.with_extra_args_support(clipper)
-        self.guard, self.options, self.every, self.weight_by = guard, options, every, weight_by
+        self.guard, self.every, self.weight_by = guard, every, weight_by
         self.monitor, self.revise = monitor, revise
         known = [*checks.STEP_KEYWORDS, *filter(None, [weight_by])]
-        self.check_spelling = spell_checker(known, optimizer, clipper)
+        self.check_spelling = spell_checker(known, mover.optimizer, clipper)
 
     def init(self, params: Any) -> Any:
         plan = self.options.plan(params)
-        own = checked_moments(optimizer_state(self.optimizer, params))
+        own = self.mover.init(params)
         inner = _clipper_state(self.clipper, params), own
         state = self.guard.init(inner)
         if self.every != 1:
@@ -186,6 +191,8 @@ class Step:
         call = Call(plan, grads)
         void = call.flag(extra.pop("skip", None), "skip") | call.flag(invalid, "loss_scale")
         flush, loss = call.flag(extra.pop("flush", None), "flush"), call.loss(extra.get("value"))
+        if self.mover.brake:
+            self.mover.brake.require_loss(loss)
         weight = call.weight(extra, self.weight_by)
         void |= jnp.isinf(weight)
 
@@ -231,7 +238,8 @@ class Step:
     ) -> tuple[Any, SkipState]:
         """Clips, decides, and optimizes. The clip comes first, as it can make a gradient safe."""
         self.guard.check(state)
-        old_clip, old_optimizer = inner = tuple(_pair(state.inner_state))
+        old_clip, old_mover = inner = tuple(_pair(state.inner_state))
+        old_optimizer, *after = self.mover.split(old_mover)
         # The clipper asks for its sums first, since the guard can use those of any layers.
         view = (
             self.clipper.view(grads, params, extra) if isinstance(self.clipper, Clipper) else None
@@ -242,7 +250,9 @@ class Step:
         if view and view.tells_of(plan):
             unclipped = grads.norm(plan.only(i for i in plan.groups if i not in view.plan.groups))
 
-        def clip() -> tuple[tuple[Any, Any], jax.Array]:
+        risk = Risk(self.options, plan, grads, view) if self.mover.brake else None
+
+        def clip() -> tuple[tuple[Any, ...], jax.Array]:
             if view:
                 done = self.clipper.clip(view, old_clip, extra)
             else:
@@ -254,14 +264,16 @@ class Step:
                 unsafe = norm_overflows(jnp.linalg.norm(lax.stop_gradient(norms)), plan.chosen)
             else:
                 unsafe = tree_overflows(done.grads, plan.mesh_axes)
-            return (done.grads, done.state), unsafe
+            return (done.grads, done.state, risk.slopes(done) if risk else None), unsafe
 
-        def optimize(clipped: tuple[Any, Any]) -> tuple[Any, Any]:
+        def optimize(clipped: tuple[Any, ...]) -> tuple[Any, Any]:
+            tree, new_clip, slopes = clipped
             passed = {key: value for key, value in extra.items() if key != "loss_scale"}
-            handed = plan.left_out.copy(grads.given, clipped[0])
-            start = self.revise(old_optimizer, handed, params, old_clip, clipped[1])
-            updates, new = self.optimizer.update(handed, start, params, **passed)
-            return updates, (clipped[1], new)
+            handed = plan.left_out.copy(grads.given, tree)
+            start = self.revise(old_optimizer, handed, params, old_clip, new_clip), *after
+            risk_of = functools.partial(risk.of, slopes) if risk else None
+            updates, new = self.mover.update(handed, start, params, passed, risk_of, loss)
+            return updates, (new_clip, new)
 
         return self.guard.step(state._replace(inner_state=inner), seen, clip, optimize)
 
@@ -270,17 +282,6 @@ def _pair(state: Any) -> Any:
     clip_state.require_present(state)
     if not isinstance(state, tuple | list) or len(state) != 2:
         raise clip_state.foreign_state(f"it has a {type(state).__name__} in place of a pair")
-    return state
-
-
-def optimizer_state(optimizer: Any, params: Any) -> Any:
-    """Swapped arguments would train, but clip the updates in place of the gradients."""
-    state = optimizer.init(params)
-    if is_clipper_state(state) or isinstance(state, SpamState):
-        raise TypeError(
-            "`optimizer` is a clipper. The order is with_clipping(optimizer, clipper), and "
-            "stabilize takes only the optimizer."
-        )
     return state
 
 

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import itertools
 import math
 from collections.abc import Iterable, Sequence
 from typing import Any
@@ -38,6 +39,13 @@ class Plan:
         """The plan that has these leaves, whole, as its one group."""
         groups = {position: (0,) * len(self.leaves[position].layers) for position in positions}
         return Plan((WHOLE,), self.leaves, groups, self.has_specs)
+
+    def by_layer(self, like: "Plan") -> "Plan":
+        """This plan's leaves, cut into layers as `like` has them, with a group for each layer."""
+        numbers = itertools.count()
+        groups = {i: tuple(next(numbers) for _ in like.leaves[i].layers) for i in self.groups}
+        names = tuple(map(str, range(next(numbers)))) or (WHOLE,)
+        return Plan(names, like.leaves, groups, self.has_specs)
 
     @functools.cached_property
     def left_out(self) -> "Plan":

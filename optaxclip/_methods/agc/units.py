@@ -39,6 +39,7 @@ def each_unit(reductions: Reductions) -> Scope:
 
 class _UnitView(View):
     routing: "_UnitRouting"
+    scales_whole = False
 
     def __init__(self, spans: Reductions, options: Options, grads: Measured, params: Any, _: Any):
         plan = options.plan(grads.tree)

@@ -1,0 +1,138 @@
+"""The brake: a limit on what one step may do to the loss. docs/brake.md has the formulas."""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+from jax import lax
+from jax.typing import ArrayLike
+
+from optaxclip._clip import clip_state, windows
+from optaxclip._clip.windows import Window
+from optaxclip._compat.stored import pickled_in
+from optaxclip._tree import checks
+from optaxclip._tree.floats import as_float, cast_like
+
+SHARE = 0.2
+_WINDOW = 9  # Risks and losses are read as medians of this many, so a spike leaves no trace.
+_EARLY = 5  # Until more are known, nothing is held against later steps.
+_HEADROOM = 2  # One step may risk this many times the share.
+_MOST_DECAY = 30  # The risk that is held is at most this many times the usual one.
+_MOST_DROP = 100  # A first loss counts as at most this many times the lowest.
+_BELOW_ZERO = 3  # A loss that goes negative has no floor to be measured from, and gets more room.
+_BLIND = 10  # Steps over which the pace doubles to 1, while each loss so far has been zero.
+
+
+@pickled_in("_step.brake")
+class BrakeState(NamedTuple):
+    """Every field starts at zero. Risks and losses of zero are not recorded."""
+
+    brake_steps: jax.Array
+    slowed_steps: jax.Array
+    last_factor: jax.Array
+    last_risk: jax.Array
+    held_risk: jax.Array  # It rises to the usual risk at once, and falls slowly.
+    first_loss: jax.Array  # The median size of the early ones.
+    lowest_loss: jax.Array  # Of the medians since.
+    risks: Window
+    losses: Window
+
+
+class Brake(NamedTuple):
+    share: ArrayLike
+    typical_loss: ArrayLike | None
+
+    def init(self) -> BrakeState:
+        return BrakeState(
+            brake_steps=jnp.zeros((), jnp.int32),
+            slowed_steps=jnp.zeros((), jnp.int32),
+            last_factor=jnp.zeros((), float),
+            last_risk=jnp.zeros((), float),
+            held_risk=jnp.zeros((), float),
+            first_loss=jnp.zeros((), float),
+            lowest_loss=jnp.zeros((), float),
+            risks=windows.empty(1, _WINDOW),
+            losses=windows.empty(1, _WINDOW),
+        )
+
+    def require_loss(self, loss: jax.Array | None) -> None:
+        if loss is None and self.typical_loss is None:
+            raise TypeError(
+                "The brake needs the loss: call update(grads, state, params, value=loss). If your "
+                "loop hides it, as TrainState does, pass typical_loss= beside brake=, such as the "
+                "untrained model's loss."
+            )
+
+    def update(
+        self, risk: jax.Array, loss: jax.Array | None, state: BrakeState
+    ) -> tuple[jax.Array, BrakeState]:
+        """The factor for a step that could change the loss by `risk`, and the new state."""
+        clip_state.require_type(state, BrakeState)
+        factor, new = _update(*lax.stop_gradient((self, risk, loss, state)))
+        return factor, cast_like(new, state)
+
+
+def choose_brake(brake: Any, typical_loss: ArrayLike | None) -> Brake | None:
+    if isinstance(brake, bool | np.bool_ | None):
+        if not brake and typical_loss is not None:
+            raise ValueError("`typical_loss` is only for the brake. Add brake=True, or drop it.")
+        if not brake:
+            return None
+        brake = SHARE
+    expected = "True, False, or a share of the loss between 0 and 1, such as 0.2"
+    if not checks.is_traced(brake):
+        share = checks.real(brake, "brake", expected)
+        if share.ndim or not 0 < share < 1:
+            raise ValueError(f"`brake` must be {expected}; got {brake}.")
+    if typical_loss is not None:
+        checks.in_range(typical_loss, "typical_loss", 0, strict=True)
+    return Brake(brake, typical_loss)
+
+
+@jax.jit
+def _update(
+    brake: Brake, risk: jax.Array, loss: jax.Array | None, state: BrakeState
+) -> tuple[jax.Array, BrakeState]:
+    state = state._replace(brake_steps=optax.safe_increment(state.brake_steps), last_risk=risk)
+    state = _hold(state, risk)
+    state = state if loss is None else _follow(state, loss)
+    scale = _scale(state) if brake.typical_loss is None else as_float(brake.typical_loss)
+
+    allowed, asked = as_float(brake.share) * scale, jnp.maximum(state.held_risk, risk / _HEADROOM)
+    factor = jnp.where(asked > allowed, allowed / jnp.where(asked > 0, asked, 1), 1)
+    blind = jnp.exp2(as_float(jnp.minimum(state.brake_steps - 1 - _BLIND, 0)))
+    factor = jnp.where((scale == 0) & (asked > 0), blind, factor)
+    slowed = clip_state.count_if(state.slowed_steps, factor < 1)
+    return factor, state._replace(last_factor=factor, slowed_steps=slowed)
+
+
+def _record(window: Window, value: jax.Array) -> tuple[Window, jax.Array, jax.Array]:
+    """The new window, its median or zero, and whether it is still early."""
+    window = windows.push(window, value[None], (jnp.isfinite(value) & (value != 0))[None])
+    (filled,), (median,) = window.filled, windows.lower_median(window)
+    return window, jnp.where(filled > 0, median, 0), filled <= _EARLY
+
+
+def _hold(state: BrakeState, risk: jax.Array) -> BrakeState:
+    """Falling as 1 / steps, it forgets an early surge, but does not undo the rate's own decay."""
+    risks, usual, early = _record(state.risks, risk)
+    faded = as_float(state.held_risk) / (1 + 1 / as_float(state.brake_steps))
+    held = jnp.where(early, usual, jnp.clip(faded, usual, _MOST_DECAY * usual))
+    return state._replace(risks=risks, held_risk=held)
+
+
+def _follow(state: BrakeState, loss: jax.Array) -> BrakeState:
+    losses, usual, early = _record(state.losses, loss)
+    (size,) = windows.lower_median(losses._replace(recent=abs(losses.recent)))
+    first = jnp.where(early & (usual != 0), size, as_float(state.first_loss))
+    lowest = jnp.where(early, first, jnp.minimum(as_float(state.lowest_loss), usual))
+    return state._replace(losses=losses, first_loss=first, lowest_loss=lowest)
+
+
+def _scale(state: BrakeState) -> jax.Array:
+    """The loss of which a step may risk a share. A loss that rises does not add to it."""
+    first, lowest = as_float(state.first_loss), as_float(state.lowest_loss)
+    above, below = jnp.minimum(first, _MOST_DROP * lowest), jnp.maximum(first, -_BELOW_ZERO * lowest)
+    return jnp.where(lowest < 0, below, above)

@@ -1,0 +1,88 @@
+"""From the clipped gradients to the updates: the optimizer, then the brake, then the cap."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import optax
+
+from optaxclip._clip import clip_state
+from optaxclip._clip.driver import Clipper
+from optaxclip._clip.measured import Measured
+from optaxclip._compat import xla
+from optaxclip._methods.spam import SpamState
+from optaxclip._step.brake import Brake, BrakeState
+from optaxclip._step.guard import checked_moments, is_clipper_state
+from optaxclip._tree import mesh
+from optaxclip._tree.grouping import Options
+
+
+class Mover:
+    """The state is the optimizer's. With a brake or a cap, it is a tuple that goes on with theirs.
+
+    Those two share one stored copy of the updates, and its sums.
+    """
+
+    def __init__(
+        self,
+        optimizer: optax.GradientTransformation,
+        options: Options,
+        brake: Brake | None,
+        cap: Clipper | None = None,
+    ):
+        self.optimizer, self.options, self.brake, self.cap = optimizer, options, brake, cap
+
+    def init(self, params: Any) -> Any:
+        own = self.optimizer.init(params)
+        # Swapped arguments would train, but clip the updates in place of the gradients.
+        if is_clipper_state(own) or isinstance(own, SpamState):
+            raise TypeError(
+                "`optimizer` is a clipper. The order is with_clipping(optimizer, clipper), and "
+                "stabilize takes only the optimizer."
+            )
+        brake = self.brake.init() if self.brake else None
+        return checked_moments(self.join(own, brake, self.cap.init(params) if self.cap else None))
+
+    def join(self, own: Any, brake: Any, cap: Any) -> Any:
+        rest = [x for x, stage in ((brake, self.brake), (cap, self.cap)) if stage]
+        return (own, *rest) if rest else own
+
+    def split(self, state: Any) -> tuple[Any, Any, Any]:
+        """The states of the optimizer, the brake and the cap, with None for what is not there."""
+        brakes = isinstance(state, tuple | list) and BrakeState in map(type, state[1:2])
+        if brakes != bool(self.brake):
+            raise clip_state.foreign_state(f"it has {'a' if brakes else 'no'} brake")
+        if not (self.brake or self.cap):
+            return state, None, None
+        if len(state) != 1 + brakes + bool(self.cap):
+            raise clip_state.foreign_state("it is not of this step's optimizer and cap")
+        return state[0], state[1] if self.brake else None, state[-1] if self.cap else None
+
+    def update(
+        self,
+        grads: Any,
+        states: tuple[Any, ...],
+        params: Any,
+        extra: dict[str, Any],
+        risk_of: Callable[[Measured], jax.Array] | None,
+        loss: jax.Array | None,
+    ) -> tuple[Any, Any]:
+        """`states` is as `split` gives them. The last two arguments are for the brake."""
+        own, braked, capped = states
+        optimizer = optax.with_extra_args_support(self.optimizer)
+        updates, own = optimizer.update(grads, own, params, **extra)
+        if not (self.brake or self.cap):
+            return updates, own
+
+        plan = self.options.plan(updates)
+        stored = [xla.stored_once(x, mesh.is_on_mesh(x)) for x in plan.take(updates)]
+        steps = Measured(plan.put(updates, stored))
+        if self.brake and risk_of:
+            if self.cap:  # It asks for its sums first, so that the brake cannot change their bits.
+                steps.norm(plan)
+            factor, braked = self.brake.update(risk_of(steps), loss, braked)
+            steps = steps.times(factor, plan)
+        updates = steps.tree
+        if self.cap:
+            updates, capped, _ = self.cap.clip(self.cap.view(steps, params, {}), capped, {})
+        return updates, self.join(own, braked, capped)
