@@ -19,6 +19,8 @@ import optaxclip as oc
 import trees
 from timing import Result, race
 
+BRAKE = {"brake": True, "typical_loss": 10.0}  # It binds on every step.
+
 
 @dataclasses.dataclass
 class Case:
@@ -93,6 +95,8 @@ def guarded_cases() -> Iterator[Case]:
             ours = {f"accumulate={calls}": oc.with_clipping(optimizer, 1.0, accumulate=calls)}
             if optimizer is not muon and calls == 1:
                 ours["stabilize"] = oc.stabilize(optimizer)
+                ours["stabilize, brake"] = oc.stabilize(optimizer, **BRAKE)
+                ours["with_clipping, brake"] = oc.with_clipping(optimizer, 1.0, **BRAKE)
             yield Case(f"{title}, {name}", shapes, peer, ours, unclipped=optimizer, calls=calls)
 
 

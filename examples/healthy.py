@@ -29,6 +29,7 @@ def before(clipper: Callable) -> Callable:
 
 DEFAULTS = {
     "stabilize": oc.stabilize,
+    "brake": functools.partial(oc.stabilize, brake=True),
     "median": before(oc.clip_by_median),
     "cap": lambda optimizer: optax.chain(optimizer, oc.clip_by_update_ratio()),
     "ZClip": before(oc.zclip),
@@ -45,8 +46,8 @@ METHODS = DEFAULTS | {
         oc.clip_by_median(), oc.stabilize(optimizer, spike_ratio=None)
     ),
 }
-ON_RARE = [BARE, "stabilize", "median", "ZClip", "AutoClip", "AdaGC", "rolling", "skip_ratio=10"]
-ON_CORRUPT = [BARE, "cap and median", "stabilize"]
+ON_RARE = [BARE, *(x for x in DEFAULTS if x not in ("cap", "AGC", "SPAM")), "skip_ratio=10"]
+ON_CORRUPT = [BARE, "cap and median", "stabilize", "brake"]
 
 
 def scorer(make: Callable, optimizer: str, method: str, seeds: int) -> Callable:

@@ -17,6 +17,7 @@ from networks import Weights
 from tasks import Task, cross_entropy
 
 MINILM = "sentence-transformers/all-MiniLM-L6-v2"
+E5 = "intfloat/e5-small-v2"
 PYTHIA = "EleutherAI/pythia-14m"
 RESNET = "timm/resnet18.a1_in1k"
 
@@ -48,11 +49,11 @@ def _with_head(weights: Weights, width: int, classes: int) -> Callable:
     return lambda key: jax.tree.map(lambda x: jnp.asarray(x, jnp.float32), weights | head)
 
 
-def minilm() -> Task:
+def encoder(model: str) -> Task:
     """Two layers of a text encoder learn which of 8 modules a piece of a docstring is from."""
     seen, unseen = data.docstrings()
-    used, texts = tokenize(MINILM, seen + unseen)
-    weights = load(MINILM, r"embeddings|encoder\.layer\.[01]\.")
+    used, texts = tokenize(model, seen + unseen)
+    weights = load(model, r"embeddings|encoder\.layer\.[01]\.")
     for name, rows in (("word", used), ("position", slice(12))):
         key = f"embeddings.{name}_embeddings.weight"
         weights[key] = weights[key][rows]
@@ -73,17 +74,12 @@ def minilm() -> Task:
     )
 
 
-def _pythia() -> tuple[Weights, list[np.ndarray]]:
-    used, tokens = tokenize(PYTHIA, ["".join(map(chr, codes)) for codes in data.text()])
+def pythia() -> Task:
+    """A whole language model of six layers adapts to Python's help topics."""
+    used, texts = tokenize(PYTHIA, ["".join(map(chr, codes)) for codes in data.text()])
     weights = load(PYTHIA, "")
     for name in ("gpt_neox.embed_in.weight", "embed_out.weight"):
         weights[name] = weights[name][used]
-    return weights, tokens
-
-
-def pythia() -> Task:
-    """A whole language model of six layers adapts to Python's help topics."""
-    weights, texts = _pythia()
     return tasks.next_token(
         lambda key: jax.tree.map(jnp.asarray, weights),
         lambda params, tokens: networks.neox(params, tokens, heads=4),
@@ -93,24 +89,25 @@ def pythia() -> Task:
     )
 
 
-def pythia_lora() -> Task:
-    """The same, through adapters of rank 8 on each matrix of its layers."""
-    weights, texts = _pythia()
-    matrices = {key: x for key, x in weights.items() if ".layers." in key and x.ndim == 2}
+def with_lora(task: Task) -> Task:
+    """The same task with only a new head, if it has one, and rank 8 on each layer's matrices."""
+    base = task.init(jax.random.key(0))
+    matrices = {name: x for name, x in base.items() if ".layer" in name and x.ndim == 2}
 
     def init(key: jax.Array) -> Weights:
-        adapters = {}
+        trained = {name: x for name, x in base.items() if name.startswith("head.")}
         for index, (name, matrix) in enumerate(matrices.items()):
             outputs, inputs = matrix.shape
             first = jax.random.normal(jax.random.fold_in(key, index), (8, inputs)) / inputs**0.5
-            adapters[name.replace("weight", "lora_a")] = first
-            adapters[name.replace("weight", "lora_b")] = jnp.zeros((outputs, 8))
-        return adapters
+            trained[name.replace("weight", "lora_a")] = first
+            trained[name.replace("weight", "lora_b")] = jnp.zeros((outputs, 8))
+        return trained
 
-    def predict(adapters: Weights, tokens: jax.Array) -> jax.Array:
-        return networks.neox(jax.tree.map(jnp.asarray, weights) | adapters, tokens, heads=4)
-
-    return tasks.next_token(init, predict, texts, steps=100, scored=64)
+    return task._replace(
+        init=init,
+        loss=lambda trained, key: task.loss(base | trained, key),
+        held_out=lambda trained: task.held_out(base | trained),
+    )
 
 
 def resnet18() -> Task:

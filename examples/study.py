@@ -33,17 +33,22 @@ CHOSEN_ON = {
     "variational": Entry(tasks.variational, {"SGD": 10, "AdamW": 30}, 3),
     "cart-pole": Entry(tasks.cart_pole, {"AdamW": 0.01}, 6),
     "wide": Entry(tasks.wide, {"AdamW": 0.003, "Muon": 0.03}, 1),
-    "MiniLM": Entry(pretrained.minilm, {"AdamW": 0.001}, 2),
+    "MiniLM": Entry(lambda: pretrained.encoder(pretrained.MINILM), {"AdamW": 0.001}, 2),
+    "ResNet-18": Entry(pretrained.resnet18, {"SGD": 0.1, "AdamW": 0.003}, 2),
+    "Pythia LoRA": Entry(lambda: pretrained.with_lora(pretrained.pythia()), {"AdamW": 0.0003}, 1),
 }
 HELD_OUT = {
     "small ResNet": Entry(tasks.resnet, {"SGD": 0.1, "AdamW": 0.03}, 3),
     "recurrent": Entry(tasks.recurrent, {"SGD": 0.3, "AdamW": 0.03, "Muon": 0.03}, 2),
+    "transformer": Entry(tasks.transformer, {"SGD": 0.1}, 2),
     "bad batches": Entry(functools.partial(tasks.transformer, bad=0.02), {"AdamW": 0.01}, 2),
-    "ResNet-18": Entry(pretrained.resnet18, {"SGD": 0.1, "AdamW": 0.003}, 2),
     "Pythia": Entry(pretrained.pythia, {"AdamW": 3e-5}, 1),
-    "Pythia LoRA": Entry(pretrained.pythia_lora, {"AdamW": 0.0003}, 1),
+    "E5 LoRA": Entry(
+        lambda: pretrained.with_lora(pretrained.encoder(pretrained.E5)), {"AdamW": 0.01}, 2
+    ),
 }
 TASKS = CHOSEN_ON | HELD_OUT
+PRETRAINED = ["MiniLM", "ResNet-18", "Pythia", "Pythia LoRA", "E5 LoRA"]
 HALF_DECADES = [float(f"{base}e{power}") for power in range(-6, 5) for base in (1, 3)]
 
 
@@ -64,8 +69,10 @@ def momo(task: tasks.Task, optimizer: str, rate: jax.Array) -> optax.GradientTra
 
 
 def prodigy(task: tasks.Task, optimizer: str, rate: jax.Array) -> optax.GradientTransformation:
-    inner = optax.contrib.prodigy(tasks.schedule(rate, task.steps), safeguard_warmup=True)
-    return oc.with_clipping(inner, 1.0)
+    """With no warm-up: its estimate is one, and a first rate of zero gives NaN."""
+    return oc.with_clipping(
+        optax.contrib.prodigy(optax.cosine_decay_schedule(rate, task.steps)), 1.0
+    )
 
 
 def mechanic(task: tasks.Task, optimizer: str, rate: jax.Array) -> optax.GradientTransformation:
@@ -73,17 +80,20 @@ def mechanic(task: tasks.Task, optimizer: str, rate: jax.Array) -> optax.Gradien
     return oc.with_clipping(inner, 1.0)
 
 
-# A builder and its options. These are traced, so that variants share one compiled program.
-BRAKE = {"brake": 0.2, "max_change": 0.005}
+# A builder and its options. These are traced, so that the variants share one compiled program.
 METHODS = {
     "global 1": (limited, {}),
     "stabilize": (stabilized, {}),
-    "brake": (stabilized, BRAKE),
+    "brake": (functools.partial(stabilized, brake=True), {}),
     "momo_adam": (momo, {}),
     "prodigy": (prodigy, {}),
     "mechanize": (mechanic, {}),
 }
 FOR_ADAMW = ("momo_adam", "prodigy", "mechanize")
+VARIANTS = {
+    f"share {share}, cap {cap}": (stabilized, {"brake": share, "max_change": cap})
+    for share, cap in ((0.05, 0.02), (0.2, 0.02), (0.1, 0.005))
+}
 
 
 @functools.cache
@@ -110,7 +120,7 @@ def untrained(task: tasks.Task, seeds: int) -> float:
 
 def train(task: str, optimizer: str, method: str, rate: float, seeds: int) -> dict:
     """The held-out loss of each seed. It is None where it is not finite."""
-    build, options = METHODS[method]
+    build, options = (METHODS | VARIANTS)[method]
     run = make_run(load(task), optimizer, build)
 
     def short(loss: float) -> float | None:
@@ -125,28 +135,37 @@ def train(task: str, optimizer: str, method: str, rate: float, seeds: int) -> di
 def jobs(task: str, optimizer: str, method: str) -> list[dict]:
     """From 0.3 to 100 times the tuned rate. Prodigy finds its own, and gets the advised 1."""
     tuned = HALF_DECADES.index(TASKS[task].tuned[optimizer])
-    rates = [1.0] if method == "prodigy" else HALF_DECADES[tuned - 1 : tuned + 5]
+    rates = HALF_DECADES[tuned - 1 : tuned + 5]
+    if method in VARIANTS:
+        rates = [rates[1], rates[-1]] if task in CHOSEN_ON else []
+    elif method in FOR_ADAMW and optimizer != "AdamW":
+        rates = []
+    elif method == "prodigy":
+        rates = [1.0]
     shared = {"task": task, "optimizer": optimizer, "method": method, "seeds": TASKS[task].seeds}
     return [shared | {"rate": rate} for rate in rates]
 
 
 def main(argv: list[str] | None = None) -> None:
+    everything = [*METHODS, *VARIANTS]
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--results", type=pathlib.Path, default="runs/study.jsonl")
     parser.add_argument("--picture", type=pathlib.Path, default="study.png")
     parser.add_argument("--tasks", nargs="+", choices=TASKS, default=list(TASKS))
-    parser.add_argument("--methods", nargs="+", choices=METHODS, default=list(METHODS))
+    parser.add_argument("--methods", nargs="+", choices=everything, default=everything)
     args = parser.parse_args(argv)
 
+    wanted = {"global 1", *args.methods}
     batches = [
-        jobs(task, optimizer, method)
+        [job for method in alike if method in wanted for job in jobs(task, optimizer, method)]
         for task in args.tasks
         for optimizer in TASKS[task].tuned
-        for method in METHODS
-        if method in {"global 1", *args.methods}
-        if optimizer == "AdamW" or method not in FOR_ADAMW
+        for alike in (*([method] for method in METHODS), VARIANTS)
     ]
     rows = sweep.complete(args.results, batches, train)
+    results = study_report.Results(rows, list(HELD_OUT), PRETRAINED)
+    print(*study_report.tables(results), sep="\n\n")
+    study_report.picture(results).savefig(args.picture)
 
 
 if __name__ == "__main__":

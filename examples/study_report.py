@@ -1,127 +1,145 @@
 """The tables and the picture of the study, from its results."""
 
-import itertools
+import collections
+import math
+from collections.abc import Sequence
 
 import numpy as np
 from matplotlib.figure import Figure
 
 from sweep import table
 
-OURS, USUAL = "stabilize", "global 1"
+USUAL, OURS = "global 1", "brake"
+MULTIPLES = np.array([0.3, 1, 3, 10, 30, 100])  # Of the tuned rate.
+TUNED, HIGH = 1, [3, 5]  # Places in that sweep.
+STYLES = {
+    USUAL: {"label": "global limit of 1", "color": "#D55E00"},
+    "stabilize": {"label": "stabilize", "color": "0.45", "linestyle": "--"},
+    OURS: {"label": "stabilize with the brake", "color": "#0072B2", "linewidth": 2.8},
+}
+
+Case = tuple[str, str]  # A task and an optimizer.
 
 
 class Results:
-    """A case is a task and an optimizer. Losses are arrays of rates by seeds, inf if not finite."""
+    """A run that ends no better than the untrained model counts as that model."""
 
-    def __init__(self, rows: list[dict]):
-        self.tasks, self.optimizers, self.methods = (
-            list(dict.fromkeys(row[key] for row in rows)) for key in ("task", "optimizer", "method")
-        )
-        self.cases = list(itertools.product(self.tasks, self.optimizers))
-        self.rivals = [method for method in self.methods if not method.startswith(OURS)]
-        self._rows = {((r["task"], r["optimizer"]), r["method"], r["scale"]): r for r in rows}
+    def __init__(self, rows: list[dict], held_out: Sequence[str], pretrained: Sequence[str]):
+        self.held_out, self.pretrained = held_out, pretrained
+        self.untrained = {(row["task"], row["optimizer"]): row["untrained"] for row in rows}
+        self.cases = list(self.untrained)
+        self.methods = list(dict.fromkeys(row["method"] for row in rows))
+        self.sweeps: dict[tuple[Case, str], dict[float, float]] = collections.defaultdict(dict)
+        for row in rows:
+            losses = np.fmin(np.array(row["losses"], float), row["untrained"])
+            self.sweeps[(row["task"], row["optimizer"]), row["method"]][row["rate"]] = losses.mean()
 
-    def rates(self, case: tuple) -> list[float]:
-        return self._rows[case, OURS, 1]["rates"]
+    def has(self, case: Case, method: str) -> bool:
+        return (case, method) in self.sweeps
 
-    def losses(self, case: tuple, method: str, scale: float = 1) -> np.ndarray:
-        losses = np.array(self._rows[case, method, scale]["losses"], float)
-        return np.where(np.isnan(losses), np.inf, losses)
+    def losses(self, case: Case, method: str) -> np.ndarray:
+        """The mean of the seeds at each rate. A method with no rate has its one result at each."""
+        found = np.array(list(self.sweeps[case, method].values()))
+        return found.repeat(len(MULTIPLES)) if len(found) == 1 else found
 
-    def span(self, case: tuple) -> tuple[float, float]:
-        """The loss of the best run of any method, and that of the untrained model."""
-        best = min(self.losses(case, method).min() for method in self.methods)
-        return best, self._rows[case, OURS, 1]["untrained"]
+    def regret(self, case: Case, method: str) -> np.ndarray:
+        """0 for a tuned global limit or better, and 1 for no progress."""
+        tuned = self.losses(case, USUAL).min()
+        return np.maximum((self.losses(case, method) - tuned) / (self.untrained[case] - tuned), 0)
 
-    def regret(self, case: tuple, method: str) -> np.ndarray:
-        """For each rate: 0 for the best run, and 1 for no progress or worse."""
-        best, untrained = self.span(case)
-        return np.minimum((self.losses(case, method) - best) / (untrained - best), 1).mean(1)
+    def sensitivity(self, case: Case, method: str) -> float:
+        """Of Wortsman et al. 2023: the mean loss over the rates, less the method's own best."""
+        return self.losses(case, method).mean() - self.losses(case, method).min()
 
-    def lost(self, method: str) -> int:
-        """How many runs ended no better than the untrained model."""
-        return sum((self.losses(case, method) >= self.span(case)[1]).sum() for case in self.cases)
-
-    def tuned(self, case: tuple, method: str) -> tuple[float, np.ndarray]:
-        """The best rate, and each seed's loss there."""
-        losses = self.losses(case, method)
-        best = losses.mean(1).argmin()
-        return self.rates(case)[best], losses[best]
+    def swept(self, cases: list[Case]) -> list[str]:
+        """The methods that have a result at every rate of all these cases."""
+        return [
+            method
+            for method in self.methods
+            if all(self.has(x, method) and len(self.losses(x, method)) > 2 for x in cases)
+        ]
 
 
 def tables(results: Results) -> list[str]:
-    scaled = [_scales(results)] if "AdamW" in results.optimizers else []
-    return [_regrets(results), _tuned(results), *scaled]
+    return [make(results) for make in (_summary, _by_case, _sensitivities, _variants)]
 
 
-def _regrets(results: Results) -> str:
-    def row(method: str, regret: np.ndarray) -> list[str]:
-        by_task = regret.reshape(len(results.tasks), -1).mean(1)
-        means = (f"{x:.3f}" for x in (*by_task, regret.mean(), regret.min(1).mean()))
-        return [method, *means, str(results.lost(method)) if method in results.methods else "-"]
+def _summary(results: Results) -> str:
+    def rows(title: str, cases: list[Case]) -> list[list[str]]:
+        found = []
+        for method in results.swept(cases) if cases else []:
+            regret = np.array([results.regret(case, method) for case in cases])
+            tuning = regret[[task in results.pretrained for task, _ in cases]]
+            worst = tuning[:, HIGH].max() if len(tuning) else math.nan
+            figures = regret[:, TUNED].max(), regret[:, HIGH].mean(), worst, regret.mean()
+            found.append([f"{len(cases)} {title}", method, *(f"{x:.3f}" for x in figures)])
+        return found
 
-    found = {m: np.array([results.regret(c, m) for c in results.cases]) for m in results.methods}
-    found["best method at each rate"] = np.min(list(found.values()), 0)
-    header = ["Mean regret", *results.tasks, "All", "All, at the best rate", "Runs lost"]
-    return table(header, itertools.starmap(row, found.items()))
-
-
-def _tuned(results: Results) -> str:
-    def shown(rate: float, losses: np.ndarray) -> str:
-        return f"{losses.mean():.3f} ± {losses.std(ddof=1):.3f} at {rate:g}"
-
-    def row(case: tuple) -> list[str]:
-        rival = min(results.rivals, key=lambda method: results.tuned(case, method)[1].mean())
-        cells = [results.tuned(case, method) for method in (OURS, USUAL, rival)]
-        ours, theirs = cells[0][1], cells[-1][1]
-        noise = 2 * np.sqrt((ours.var(ddof=1) + theirs.var(ddof=1)) / len(ours))
-        gap = ours.mean() - theirs.mean()
-        verdict = "level" if abs(gap) <= noise else "behind" if gap > 0 else "ahead"
-        return [*case, *itertools.starmap(shown, cells), rival, verdict]
-
-    header = ["Task", "Optimizer", OURS, USUAL, "Best rival", "Which", f"{OURS} is"]
-    return table(header, map(row, results.cases))
+    header = ["Cases", "Method", "Tuned rate, worst", "10 and 100 times, mean"]
+    header += ["The same, worst pretrained", "All rates, mean"]
+    return table(
+        header,
+        [
+            *rows("in all", results.cases),
+            *rows("held out", [x for x in results.cases if x[0] in results.held_out]),
+            *rows("with AdamW", [x for x in results.cases if x[1] == "AdamW"]),
+        ],
+    )
 
 
-def _scales(results: Results) -> str:
-    def row(task: str) -> list[str]:
-        case = (task, "AdamW")
-        plain = results.losses(case, OURS)
-        moved = [abs(results.losses(case, OURS, scale) - plain) for scale in (1000, 0.001)]
-        seeds = abs(plain - np.roll(plain, 1, axis=1))
-        return [task, *(f"{np.median(x):.4f}, {x.max():.4f}" for x in (*moved, seeds))]
+def _by_case(results: Results) -> str:
+    methods = results.swept(results.cases)
 
-    header = ["Change in loss: median, largest", "Loss times 1000", "Times 0.001", "Another seed"]
-    return table(header, map(row, results.tasks))
+    def row(case: Case) -> list[str]:
+        rate, loss = min(results.sweeps[case, USUAL].items(), key=lambda pair: pair[1])
+        regrets = (results.regret(case, method)[[TUNED, *HIGH]] for method in methods)
+        return [
+            f"{case[0]}{' (held out)' * (case[0] in results.held_out)}",
+            f"{case[1]} {rate:g}",
+            f"{results.untrained[case]:.2f} to {loss:.2f}",
+            *(", ".join(f"{x:.2f}" for x in each) for each in regrets),
+        ]
+
+    return table(["Task", "Tuned rate", "Its loss", *methods], map(row, results.cases))
+
+
+def _sensitivities(results: Results) -> str:
+    cases = [case for case in results.cases if case[1] == "AdamW"]
+    methods = [method for method in results.swept(cases) if method != "prodigy"]
+    rows = ([x[0], *(f"{results.sensitivity(x, m):.3f}" for m in methods)] for x in cases)
+    return table(["Sensitivity", *methods], rows)
+
+
+def _variants(results: Results) -> str:
+    """These were run at the tuned rate and at the highest."""
+    cases = [case for case in results.cases if case[0] not in results.held_out]
+
+    def row(method: str) -> list[str]:
+        places = [TUNED, -1] if method == OURS else [0, -1]
+        tuned, high = np.array([results.regret(case, method)[places] for case in cases]).T
+        worst = f"{tuned.max():.3f}, {' with '.join(cases[tuned.argmax()])}"
+        return [method, worst, f"{high.mean():.3f}", f"{high.max():.3f}"]
+
+    methods = [x for x in results.methods if cases and (x == OURS or x.startswith("share"))]
+    header = ["Variant", "Tuned rate, worst", "100 times, mean", "100 times, worst"]
+    return table(header, map(row, methods))
 
 
 def picture(results: Results) -> Figure:
-    """Each seed is cut off at the untrained loss, so a line on a panel's ceiling has diverged."""
-    styles = {
-        "other rivals": {"color": "0.75", "linewidth": 0.9},
-        "none": {"color": "0.15", "linewidth": 1.3, "linestyle": ":"},
-        USUAL: {"color": "#D55E00", "linewidth": 1.8},
-        OURS: {"color": "#0072B2", "linewidth": 2.8, "marker": "o", "markersize": 4},
-    }
-    rows, columns = len(results.optimizers), len(results.tasks)
-    figure = Figure(figsize=(max(7.5, 2.1 * columns), 2.5 * rows + 0.8), layout="constrained")
-    panels, lines = figure.subplots(rows, columns, squeeze=False), {}
-    for case, axes in zip(results.cases, panels.T.flat, strict=True):
-        best, untrained = results.span(case)
-        for method in [*results.rivals, OURS]:
-            label = method if method in styles else "other rivals"
-            losses = np.minimum(results.losses(case, method), untrained).mean(1)
-            order = 2 + list(styles).index(label)
-            (lines[label],) = axes.plot(results.rates(case), losses, zorder=order, **styles[label])
-        axes.set(xscale="log", yscale="log", title=", ".join(case), ylim=(0.96 * best, None))
-        ticks = [float(f"{x:.2g}") for x in np.geomspace(best, untrained, 4)]
-        axes.set_yticks(ticks, [f"{x:g}" for x in ticks])
+    """The pretrained models come first. A line on a panel's ceiling has learned nothing."""
+    cases = sorted(results.cases, key=lambda case: case[0] not in results.pretrained)
+    rows = math.ceil(len(cases) / 5)
+    figure = Figure(figsize=(11, 1.9 * rows + 0.9), layout="constrained")
+    for index, case in enumerate(cases):
+        axes = figure.add_subplot(rows, 5, index + 1)
+        for method, style in STYLES.items():
+            if results.has(case, method):
+                axes.plot(MULTIPLES, results.losses(case, method), **style)
+        axes.set(xscale="log", xticks=[1, 10, 100], xticklabels=["1", "10", "100"])
+        bold = "bold" if case[0] in results.pretrained else "normal"
+        axes.set_title(", ".join(case), fontsize=10, fontweight=bold)
         axes.minorticks_off()
-        axes.xaxis.set_major_formatter("{x:g}")
-    figure.supxlabel("peak learning rate")
+    figure.supxlabel("learning rate, as a multiple of the tuned one (pretrained models in bold)")
     figure.supylabel("held-out loss")
-    labels = [label for label in reversed(styles) if label in lines]
-    names = [{"none": "no clipping", USUAL: "global limit 1"}.get(x, x) for x in labels]
-    handles = [lines[label] for label in labels]
-    figure.legend(handles, names, loc="outside upper center", ncols=4, frameon=False, fontsize=12)
+    figure.legend(handles=axes.lines, loc="outside upper center", ncols=3, frameon=False)
     return figure

@@ -92,6 +92,10 @@ def _stabilized(max_change, specs=None):
     return oc.stabilize(optax.identity(), max_change=max_change, specs=specs, **LAYERS)
 
 
+def _braked(brake, specs=None):
+    return oc.stabilize(optax.identity(), brake=brake, typical_loss=50.0, specs=specs, **LAYERS)
+
+
 def _logged(max_norm, specs=None):
     return oc.with_logging(oc.clip_by_global_norm(max_norm, specs=specs), every=3)
 
@@ -220,6 +224,15 @@ CATALOG = {
         one_all_reduce=False,
         remembers=True,
         typical=True,
+    ),
+    "brake": Entry(
+        "stabilize",
+        {"brake": 0.001},
+        _braked,
+        widens=True,
+        reports_norms=False,
+        one_all_reduce=False,
+        remembers=True,
     ),
     "monitor": Entry(
         "monitor",

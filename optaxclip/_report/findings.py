@@ -15,6 +15,7 @@ _GROWN = 1000  # Times the calmest usual norm.
 _ENOUGH = 10  # Calls, before a share of them or a run of them means anything.
 _LONG = 100  # Calls with a zero gradient, after which a group that once had one is dead.
 _CAPPED, _CLIPPED = 0.9, 0.95  # Shares of steps. AutoClip is meant to clip 90%.
+_SLOWED = 0.75  # The same, for the brake.
 _FAR = 1.5  # Times the limit. A gradient that stays closer loses little.
 
 
@@ -60,6 +61,7 @@ def find(parts: list[Part]) -> list[Finding]:
         map(_nonfinite, monitors),
         (_met_nonfinite(clipper) for clipper in clippers if clipper.is_cap or not spoiled),
         (_skips(guard, explained) for guard in each("guard")),
+        map(_braking, each("brake")),
         (_binding(clipper) for clipper in clippers if clipper.is_cap),
         map(_spike, monitors),
         map(_growth, monitors),
@@ -252,6 +254,22 @@ def _binding(c: Part) -> Finding | None:
     else:
         lines.append("So it rescales all steps, not just bad ones. Raise it, or use oc.stabilize.")
     return Finding((c.name, "binds"), lines, hit)
+
+
+def slowed_share(brake: Part) -> float:
+    return float(brake["slowed_steps"][0] / max(brake["steps"][0], 1))
+
+
+def _braking(b: Part) -> Finding | None:
+    """At a tuned rate, the brake can bind for a while. The rate's decay frees the last steps."""
+    if b["steps"][0] < _ENOUGH or slowed_share(b) < _SLOWED:
+        return None
+    lines = [
+        f"On {slowed_share(b):.0%} of steps, `{b.name}` shortened the optimizer's update.",
+        f"At the latest step its factor was {number(b['factor'][0])}.",
+        "The learning rate is too high, or the loss is too near zero to go by (typical_loss).",
+    ]
+    return Finding((b.name, "binds"), lines)
 
 
 _Layer = tuple[str, int]  # What stands before a number in a name, and the number.

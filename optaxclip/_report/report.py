@@ -8,7 +8,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from optaxclip._report.findings import Finding, Part, blind_spot, find
+from optaxclip._report.findings import Finding, Part, blind_spot, find, slowed_share
 from optaxclip._report.readings import read, revive
 from optaxclip._tree.paths import abridge
 
@@ -127,6 +127,8 @@ def _counts(runs: list[list[Part]]) -> str:
             share = span([x["clip_rate"].mean() for x in parts], ".0%")
             steps = span([x["steps"][0] for x in parts])
             said.append(f"`{name}` cut {share} of {'' if guarded else f'{steps} '}steps")
+        elif role == "brake":
+            said.append(f"`{name}` slowed {span([slowed_share(x) for x in parts], '.0%')} of steps")
         elif not guarded:
             said.append(f"{span([x['calls'][0] for x in parts])} calls")
     return f"{len(runs)} runs: " * (len(runs) > 1) + "; ".join(said) + "." if said else _NOTHING

@@ -15,14 +15,15 @@ from optaxclip._compat.stored import pickled_in
 from optaxclip._tree import checks
 from optaxclip._tree.floats import as_float, cast_like
 
-SHARE = 0.2
+SHARE = 0.1
 _WINDOW = 9  # Risks and losses are read as medians of this many, so a spike leaves no trace.
 _EARLY = 5  # Until more are known, nothing is held against later steps.
 _HEADROOM = 2  # One step may risk this many times the share.
 _MOST_DECAY = 30  # The risk that is held is at most this many times the usual one.
-_MOST_DROP = 100  # A first loss counts as at most this many times the lowest.
-_BELOW_ZERO = 3  # A loss that goes negative has no floor to be measured from, and gets more room.
-_BLIND = 10  # Steps over which the pace doubles to 1, while each loss so far has been zero.
+_EARNED = 10  # The scale of the loss is at least this many times what the run has gained,
+_MOST_SCALE = 100  # and at most this many times the lowest loss, if that is above zero.
+_BLIND = 10  # While every loss has been zero, the factor doubles to 1 over this many steps.
+_HOVERING = 0.3  # The least factor while the loss hovers about zero, and so says little.
 
 
 @pickled_in("_step.brake")
@@ -34,7 +35,7 @@ class BrakeState(NamedTuple):
     last_factor: jax.Array
     last_risk: jax.Array
     held_risk: jax.Array  # It rises to the usual risk at once, and falls slowly.
-    first_loss: jax.Array  # The median size of the early ones.
+    first_loss: jax.Array  # Of the early ones, that of median size.
     lowest_loss: jax.Array  # Of the medians since.
     risks: Window
     losses: Window
@@ -81,7 +82,7 @@ def choose_brake(brake: Any, typical_loss: ArrayLike | None) -> Brake | None:
         if not brake:
             return None
         brake = SHARE
-    expected = "True, False, or a share of the loss between 0 and 1, such as 0.2"
+    expected = "True, False, or a share of the loss between 0 and 1, such as 0.1"
     if not checks.is_traced(brake):
         share = checks.real(brake, "brake", expected)
         if share.ndim or not 0 < share < 1:
@@ -102,8 +103,8 @@ def _update(
 
     allowed, asked = as_float(brake.share) * scale, jnp.maximum(state.held_risk, risk / _HEADROOM)
     factor = jnp.where(asked > allowed, allowed / jnp.where(asked > 0, asked, 1), 1)
-    blind = jnp.exp2(as_float(jnp.minimum(state.brake_steps - 1 - _BLIND, 0)))
-    factor = jnp.where((scale == 0) & (asked > 0), blind, factor)
+    if brake.typical_loss is None:
+        factor = jnp.maximum(factor, _least_factor(state))
     slowed = clip_state.count_if(state.slowed_steps, factor < 1)
     return factor, state._replace(last_factor=factor, slowed_steps=slowed)
 
@@ -126,7 +127,8 @@ def _hold(state: BrakeState, risk: jax.Array) -> BrakeState:
 def _follow(state: BrakeState, loss: jax.Array) -> BrakeState:
     losses, usual, early = _record(state.losses, loss)
     (size,) = windows.lower_median(losses._replace(recent=abs(losses.recent)))
-    first = jnp.where(early & (usual != 0), size, as_float(state.first_loss))
+    signed = jnp.where((as_float(losses.recent) == size).any(), size, -size)
+    first = jnp.where(early & (usual != 0), signed, as_float(state.first_loss))
     lowest = jnp.where(early, first, jnp.minimum(as_float(state.lowest_loss), usual))
     return state._replace(losses=losses, first_loss=first, lowest_loss=lowest)
 
@@ -134,5 +136,16 @@ def _follow(state: BrakeState, loss: jax.Array) -> BrakeState:
 def _scale(state: BrakeState) -> jax.Array:
     """The loss of which a step may risk a share. A loss that rises does not add to it."""
     first, lowest = as_float(state.first_loss), as_float(state.lowest_loss)
-    above, below = jnp.minimum(first, _MOST_DROP * lowest), jnp.maximum(first, -_BELOW_ZERO * lowest)
-    return jnp.where(lowest < 0, below, above)
+    scale = jnp.maximum(abs(first), _EARNED * (first - lowest))
+    return jnp.where(lowest > 0, jnp.minimum(scale, _MOST_SCALE * lowest), scale)
+
+
+def _least_factor(state: BrakeState) -> jax.Array:
+    """A loss that gives no scale must not stall the run.
+
+    A policy gradient's keeps changing its sign. One that falls through zero changes it once.
+    """
+    (signs,), (filled,) = jnp.sign(state.losses.recent), state.losses.filled
+    hovers = (signs[1:] * signs[:-1] < 0).sum() >= 2
+    doubling = jnp.exp2(as_float(jnp.minimum(state.brake_steps - 1 - _BLIND, 0)))
+    return jnp.where(filled == 0, doubling, jnp.where(hovers, _HOVERING, 0))

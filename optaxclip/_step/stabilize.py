@@ -26,6 +26,15 @@ from optaxclip._tree.selection import Selector
 MIN_PARAM_NORM = 30.0
 # Of the last 50 norms. Fewer let corrupt batches in, and more lose a rare signal: docs/healthy.md.
 RECURRING = 4
+# Under the brake the cap is only a backstop, and a tighter one holds Muon back: docs/study.md.
+BRAKED_CHANGE = 0.02
+
+
+class _Default(float):
+    """A number that the caller did not pass."""
+
+
+_CHANGE = _Default(0.005)
 
 
 def stabilize(
@@ -34,7 +43,7 @@ def stabilize(
     brake: ArrayLike | None = False,
     typical_loss: ArrayLike | None = None,
     spike_ratio: ArrayLike | None = 2.0,
-    max_change: OneLimit = 0.005,
+    max_change: OneLimit = _CHANGE,
     per: Per = GLOBAL,
     stacked: Stacked = None,
     accumulate: Every = 1,
@@ -47,26 +56,31 @@ def stabilize(
     specs: Any = None,
     name: str = "skip",
 ) -> optax.GradientTransformationExtraArgs:
-    """Keeps a run alive through NaNs, bad batches and too high a learning rate.
+    """Keeps a run alive through NaNs and bad batches, and with `brake`, too high a learning rate.
 
     It skips a step that is not finite, clips the gradient with `clip_by_median`, runs the
-    optimizer, and caps its update with `clip_by_update_ratio`. An update that is not finite becomes
-    zero. The three stages report under `skip/`, `clip/` and `update/`. A quiet monitor watches each
-    leaf, so `report` can say which layer went wrong. If the next few norms show that the first
-    gradient was wild, the optimizer starts afresh.
+    optimizer, brakes if it is asked to, and caps the update with `clip_by_update_ratio`. An update
+    that is not finite becomes zero. The stages report under `skip/`, `clip/`, `brake/` and
+    `update/`. A quiet monitor watches each leaf, so `report` can say which layer went wrong. If the
+    next few norms show that the first gradient was wild, the optimizer starts afresh.
 
-    `update` needs `params`. Its keywords, and the options from `accumulate` on, are those of
+    `update` needs `params`. Its keywords, and the options that are not listed here, are those of
     `with_clipping`.
 
     Args:
-        optimizer: Any Optax optimizer. For a schedule-free one or a line search, turn the cap off.
+        optimizer: Any Optax optimizer. For a schedule-free one or a line search, turn the cap off
+            and leave the brake off.
+        brake: True, or the share of the loss that a step may put at risk. `update` then needs
+            `value=loss`, unless `typical_loss` is given. Without it, a pretrained model is not
+            safe from too high a rate.
         spike_ratio: The largest gradient norm, as a multiple of the median of the last 50. If 4 of
             those were higher, such norms count as ordinary. None for no limit.
         max_change: The largest update, as a share of the norm of all the weights, or a schedule of
-            it. A norm below 30 counts as 30, and weights whose norm grew in the previous step may
-            move that much further. None for no cap, and then `params` is optional.
+            it. With `brake`, the default is 0.02. A norm below 30 counts as 30, and weights whose
+            norm grew in the previous step may move that much further. None for no cap, and then
+            `params` is optional.
         per: The groups of the gradient clip. The cap is always global.
-        stacked: The nodes whose leaves hold scanned layers, for `per` and the monitor.
+        stacked: The nodes whose leaves hold scanned layers, for `per`, the brake and the monitor.
         exclude: Leaves that are frozen or are not gradients. The cap leaves them out too.
         monitor: An `oc.monitor(...)` in place of the quiet one, or None for no monitor.
 
@@ -79,6 +93,9 @@ def stabilize(
     """
     checks.transformation(optimizer, "optimizer")
     checks.ratio(spike_ratio, "spike_ratio")
+    braking = choose_brake(brake, typical_loss)
+    if isinstance(max_change, _Default):
+        max_change = BRAKED_CHANGE if braking else float(max_change)
     if not callable(max_change):
         checks.ratio(max_change, "max_change")
     shared: dict[str, Any] = {"exclude": exclude, "specs": specs, "nonfinite": "zero"}
@@ -98,7 +115,7 @@ def stabilize(
 
     options = Options(exclude=exclude, specs=specs)
     step = Step(
-        Mover(optimizer, options, choose_brake(brake, typical_loss), cap),
+        Mover(optimizer, options, braking, cap),
         clip_by_median(spike_ratio, recurring=RECURRING, per=per, stacked=stacked, specs=specs),
         step_guard(name, skip_above, skip_sigma, skip_ratio),
         accumulate,

@@ -75,9 +75,10 @@ def with_clipping(
         optimizer: Any Optax optimizer.
         clipper: Any clipper, or what `from_config` takes, such as 1.0 for a global limit or None.
             With `accumulate`, chain `clip_per_example` in front instead.
-        brake: Whether to shorten the steps when the learning rate is too high. True lets a step
-            put a fifth of the first loss at risk, and a number below 1 is another share. `update`
-            then needs `value`. It reports under `brake/`, and takes `stacked` from the clipper.
+        brake: Whether to shorten the steps when the learning rate is too high. With True, a step
+            may put at risk a tenth of the first loss, or all that the run has gained. A number
+            below 1 is another share than a tenth. `update` then needs `value`. It reports under
+            `brake/`, and takes `stacked` from the clipper.
         typical_loss: For the brake, in place of `value`: about the untrained model's loss. Give it
             if your loop hides the loss, or if that loss is near zero and says nothing of the task.
         accumulate: How many good micro-batches to average for each step, or a schedule of that

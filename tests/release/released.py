@@ -44,6 +44,8 @@ KINDS = {
     "stable_adamw": oc.skip_bad_steps(oc.stable_adamw(0.1)),
     "qk": oc.qk_clip(lambda step: 12.0 - step, query="flows_2", key="flows_10", head_axis=0),
     "nested": oc.clip_by_median(per={"corner": "0/1"}, stacked=["flows_10", "flows_10/*"]),
+    "braked": oc.with_clipping(optax.trace(0.5), 1.0, brake=True, accumulate=2),
+    "stabilize_braked": oc.stabilize(optax.trace(0.5), brake=True, stacked="stack"),
     "logging": oc.with_logging(oc.clip_by_global_norm(1.0)),
 }
 REPORTERS = KINDS | {
