@@ -6,6 +6,7 @@ theme:
 nav:
   - index.md
   - stabilize.md
+  - brake.md
   - blow-up.md
   - choosing.md
   - grouping.md

@@ -10,6 +10,7 @@ import numpy as np
 from sklearn.datasets import load_diabetes, load_digits
 
 LEVELS = 17  # A pixel of a digit is an integer from 0 to 16.
+MODULES = "argparse _pydecimal difflib inspect ipaddress logging mailbox tarfile"
 
 
 class Split(NamedTuple):
@@ -52,7 +53,7 @@ def text() -> tuple[np.ndarray, np.ndarray]:
 def docstrings() -> tuple[list[str], list[str]]:
     """For each of eight of Python's modules, a training text and a test text of its docstrings."""
     seen, unseen = [], []
-    for name in "argparse _pydecimal difflib inspect ipaddress logging mailbox tarfile".split():
+    for name in MODULES.split():
         nodes = ast.walk(ast.parse(inspect.getsource(importlib.import_module(name))))
         documented = (x for x in nodes if isinstance(x, ast.FunctionDef | ast.ClassDef))
         pages = [" ".join(page.split()) for page in map(ast.get_docstring, documented) if page]

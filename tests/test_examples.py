@@ -10,6 +10,7 @@ import pytest
 
 import blow_up
 import data
+import finetune
 import flow
 import flow_study
 import gan
@@ -134,3 +135,13 @@ def test_blow_up(tmp_path):
     assert sorted(path.name for path in tmp_path.iterdir()) == ["plain.png", "stabilized.png"]
     healthy = blow_up.main(["--folder", str(tmp_path), "--steps", "100", "--lr", "0.003"])
     assert [report.findings for _, report in healthy.values()] == [(), ()]
+
+
+@pytest.mark.slow
+def test_only_the_brake_fine_tunes_at_100_times_the_rate(tmp_path, capsys):
+    picture = tmp_path / "finetune.png"
+    tuned, limited, braked = finetune.main(["--steps", "30", "--plot", str(picture)])
+    printed = capsys.readouterr().out
+    untrained = float(re.search(r"went from ([\d.]+)", printed)[1])
+    assert limited > untrained and braked < (tuned + untrained) / 2 < untrained < 5.5
+    assert "`brake` shortened" in printed and picture.read_bytes().startswith(b"\x89PNG")

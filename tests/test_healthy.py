@@ -31,15 +31,16 @@ def test_stabilize_fits_the_rate_of_a_rare_signal(kind):
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("method", ["stabilize", "brake"])
 @pytest.mark.parametrize("problem", healthy.PROBLEMS)
-def test_stabilize_does_no_more_harm_than_is_stated(problem):
-    saved = SAVED[problem, "stabilize"]
-    now = healthy.harm(problem, "stabilize", saved["rate"])
+def test_stabilize_does_no_more_harm_than_is_stated(problem, method):
+    saved = SAVED[problem, method]
+    now = healthy.harm(problem, method, saved["rate"])
     assert now <= 1.15 * max(saved["ratio"], 1)
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("method", list(healthy.DEFAULTS)[1:])
+@pytest.mark.parametrize("method", list(healthy.DEFAULTS)[2:])
 def test_the_saved_results_are_those_of_todays_defaults(method):
     saved = SAVED["skewed noise", method]
     close(healthy.harm("skewed noise", method, saved["rate"]), saved["ratio"], rtol=0.05)

@@ -4,49 +4,66 @@ import json
 import pathlib
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 
 import data
+import networks
+import pretrained
 import study
 import study_report
-import tasks
 from helpers import close, random_like
 
 pytestmark = pytest.mark.usefixtures("standard_promotion")
 
 DOCS = pathlib.Path(__file__).parents[1] / "docs"
-CASE = ("toy", "SGD")
+CASE = ("toy", "AdamW")
 
 
-def toy_results(losses):
-    shared = {"task": "toy", "optimizer": "SGD", "scale": 1, "rates": [1, 10], "untrained": 5}
-    return study_report.Results([shared | {"method": m, "losses": x} for m, x in losses.items()])
+def toy_results(**sweeps):
+    """Each method's two seeds at each rate, on a task whose untrained loss is 5."""
+    shared = {"task": "toy", "optimizer": "AdamW", "untrained": 5}
+    rows = [
+        shared | {"method": method.replace("_", " "), "rate": rate, "losses": losses}
+        for method, sweep in sweeps.items()
+        for rate, losses in enumerate(sweep)
+    ]
+    return study_report.Results(rows, held_out=["toy"], pretrained=["toy"])
 
 
-def test_regret_runs_from_the_best_run_to_no_progress():
-    results = toy_results({"global 1": [[1, 2], [None, 99]], "stabilize": [[3, 3], [2, 2]]})
-    close(results.regret(CASE, "global 1"), [0.125, 1])
-    close(results.regret(CASE, "stabilize"), [0.5, 0.25])
-    assert study_report.tables(results)[0].splitlines()[2:] == [
-        "| global 1 | 0.562 | 0.562 | 0.125 | 2 |",
-        "| stabilize | 0.375 | 0.375 | 0.250 | 0 |",
-        "| best method at each rate | 0.188 | 0.188 | 0.125 | - |",
+TOY = toy_results(
+    global_1=[[2, 2], [1, 1], [2, 4], [None, 1], [99, 99], [None, None]],
+    brake=[[2, 2], [1.2, 1.2], [0, 0], [1, 1], [1, 1], [2, 2]],
+    prodigy=[[3, 3]],
+)
+
+
+def test_regret_runs_from_a_tuned_global_limit_to_no_progress():
+    close(TOY.regret(CASE, "global 1"), [0.25, 0, 0.5, 0.5, 1, 1])
+    close(TOY.regret(CASE, "brake"), [0.25, 0.05, 0, 0, 0, 0.25])
+    assert study_report.tables(TOY)[0].splitlines()[2:5] == [
+        "| 1 in all | global 1 | 0.000 | 0.750 | 1.000 | 0.542 |",
+        "| 1 in all | brake | 0.050 | 0.125 | 0.250 | 0.092 |",
+        "| 1 in all | prodigy | 0.500 | 0.500 | 0.500 | 0.500 |",
     ]
 
 
-@pytest.mark.parametrize(("ours", "verdict"), [(1.6, "ahead"), (2.25, "level"), (2.4, "behind")])
-def test_the_best_rates_are_compared_within_two_standard_errors(ours, verdict):
-    lost = [1, None]  # A rate at which one seed diverged is not the best.
-    results = toy_results(
-        {
-            "global 1": [[3, 3], lost],
-            "AGC": [lost, [1.9, 2.1]],
-            "stabilize": [[ours - 0.1, ours + 0.1], lost],
-            "stabilize, 1% cap": [[1, 1], lost],
-        }
-    )
-    assert study_report.tables(results)[1].endswith(f"2.000 ± 0.141 at 10 | AGC | {verdict} |")
+def test_sensitivity_is_the_mean_loss_above_a_methods_own_best():
+    close([TOY.sensitivity(CASE, x) for x in ("global 1", "brake")], [19 / 6 - 1, 1.2])
+
+
+def saved(**job):
+    rows = map(json.loads, (DOCS / "study.jsonl").read_text().strip().splitlines())
+    return [row for row in rows if job.items() <= row.items()]
+
+
+def test_each_tuned_rate_is_the_best_of_a_global_limit():
+    results = study_report.Results(saved(method="global 1"), [], [])
+    for (task, optimizer), method in results.sweeps:
+        sweep = results.sweeps[(task, optimizer), method]
+        assert min(sweep, key=sweep.get) == study.TASKS[task].tuned[optimizer]
+    assert len(results.cases) == sum(len(x.tuned) for x in study.TASKS.values())
 
 
 def test_the_manual_shows_the_saved_results(tmp_path, capsys, monkeypatch):
@@ -58,39 +75,52 @@ def test_the_manual_shows_the_saved_results(tmp_path, capsys, monkeypatch):
 
 
 @pytest.mark.slow
-def test_the_saved_results_are_those_of_todays_defaults():
-    job = {"task": "variational", "optimizer": "AdamW", "method": "stabilize", "scale": 1.0}
-    rows = map(json.loads, (DOCS / "study.jsonl").read_text().strip().splitlines())
-    (saved,) = (row for row in rows if job.items() <= row.items())
-    now = study.train_all(**job, seeds=3, length=1.0)
-    close(np.array(now["losses"]), np.array(saved["losses"]), rtol=0.01)
+@pytest.mark.parametrize("method", ["stabilize", "brake"])
+def test_the_saved_results_are_those_of_todays_defaults(method):
+    (job,) = (x for x in study.jobs("flow", "AdamW", method) if x["rate"] == 0.01)
+    close(np.array(study.train(**job)["losses"]), saved(**job)[0]["losses"], rtol=0.01)
 
 
 @pytest.mark.slow
 def test_the_study_adds_only_what_is_missing(tmp_path, capsys):
     results = tmp_path / "study.jsonl"
-    argv = ["--results", str(results), "--picture", str(tmp_path / "study.png"), "--seeds", "2"]
-    argv += ["--tasks", "variational", "--optimizers", "SGD", "--methods", "global 10"]
+    argv = ["--results", str(results), "--picture", str(tmp_path / "study.png")]
+    argv += ["--tasks", "variational", "--methods", "momo_adam"]
     study.main(argv)
     before = results.read_text()
-    study.main([*argv, "none"])
-    assert json.loads(results.read_text().removeprefix(before))["method"] == "none"
-    assert capsys.readouterr().out.count("| global 10 | 0.") == 2
+    study.main([*argv, "prodigy"])
+    assert json.loads(results.read_text().removeprefix(before))["method"] == "prodigy"
+    assert capsys.readouterr().out.count("| 1 with AdamW | momo_adam | 0.") == 2
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", ["flow", "ResNet", "bad batches", "recurrent", "LoRA"])
+@pytest.mark.parametrize(
+    "name", ["cart-pole", "wide", "small ResNet", "recurrent", "ResNet-18", "E5 LoRA"]
+)
 def test_a_task_learns(name):
-    task = study.load(name, 0.25)
-    run = study.make_run(task, "AdamW", study.stabilized)
-    assert run(0.1, 0, 1.0, study.BOTH) < 0.95 * study.untrained(task, 1)
+    task = study.load(name)._replace(steps=40)
+    run = study.make_run(task, "AdamW", study.limited)
+    assert run(study.TASKS[name].tuned["AdamW"], 0, {}) < 0.95 * study.untrained(task, 1)
 
 
-def test_the_fast_convolution_is_laxs():
-    images, kernel = random_like((2, 8, 8, 3)), random_like((3, 3, 3, 4))
-    layout = ("NHWC", "HWIO", "NHWC")
-    expected = jax.lax.conv_general_dilated(images, kernel, (1, 1), "SAME", None, None, layout)
-    close(tasks._convolve(images, kernel), expected, atol=1e-5)
+@pytest.mark.slow
+def test_the_pretrained_encoder_knows_like_sentences():
+    texts = ["the dog ran home", "a puppy went back", "interest rates fell again"]
+    used, rows = pretrained.tokenize(pretrained.MINILM, texts)
+    tokens = np.pad(used[np.array(rows)], [(0, 0), (1, 1)], constant_values=(101, 102))
+    weights = jax.tree.map(jnp.asarray, pretrained.load(pretrained.MINILM, ""))
+    _, like, unlike = np.corrcoef(networks.bert(weights, tokens, heads=12))[0]
+    assert like > 0.4 and unlike < 0.2
+
+
+@pytest.mark.parametrize(("side", "stride"), [(3, 1), (7, 2), (1, 2)])
+def test_the_fast_convolution_is_laxs(side, stride):
+    images, kernel = random_like((2, 8, 8, 3)), random_like((side, side, 3, 4))
+    padding, layout = [(side // 2, side // 2)] * 2, ("NHWC", "HWIO", "NHWC")
+    expected = jax.lax.conv_general_dilated(
+        images, kernel, (stride, stride), padding, dimension_numbers=layout
+    )
+    close(networks.convolve(images, kernel, stride), expected, atol=1e-4)
 
 
 def test_the_held_out_patients_are_unseen():

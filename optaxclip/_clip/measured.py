@@ -130,5 +130,5 @@ def _pool(blocks: list[Any], groups: tuple[int, ...], count: int, form: Form) ->
 def _divide(norm: Norm, scale: jax.Array) -> Norm:
     quotient = Norm(norm.mantissa * (1 / scale).astype(norm.mantissa.dtype), norm.magnitude)
     # A scale below 1 can take finite elements out of range.
-    lost = (scale < 1) & (quotient.value > jnp.finfo(jnp.float32).max)
+    lost = (scale < 1) & (quotient.value > float(jnp.finfo(jnp.float32).max))
     return quotient._replace(mantissa=jnp.where(lost, jnp.inf, quotient.mantissa))

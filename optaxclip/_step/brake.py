@@ -21,7 +21,7 @@ _EARLY = 5  # Until more are known, nothing is held against later steps.
 _HEADROOM = 2  # One step may risk this many times the share.
 _MOST_DECAY = 30  # The risk that is held is at most this many times the usual one.
 _EARNED = 10  # The scale of the loss is at least this many times what the run has gained,
-_MOST_SCALE = 100  # and at most this many times the lowest loss, if that is above zero.
+_MOST_SCALE = 100  # and at most this many times the usual loss, if none has been negative.
 _BLIND = 10  # While every loss has been zero, the factor doubles to 1 over this many steps.
 _HOVERING = 0.3  # The least factor while the loss hovers about zero, and so says little.
 
@@ -134,10 +134,11 @@ def _follow(state: BrakeState, loss: jax.Array) -> BrakeState:
 
 
 def _scale(state: BrakeState) -> jax.Array:
-    """The loss of which a step may risk a share. A loss that rises does not add to it."""
+    """The loss of which a step may risk a share. A run that blows up cannot raise it further."""
     first, lowest = as_float(state.first_loss), as_float(state.lowest_loss)
     scale = jnp.maximum(abs(first), _EARNED * (first - lowest))
-    return jnp.where(lowest > 0, jnp.minimum(scale, _MOST_SCALE * lowest), scale)
+    (usual,) = windows.lower_median(state.losses)
+    return jnp.where(lowest > 0, jnp.minimum(scale, _MOST_SCALE * abs(usual)), scale)
 
 
 def _least_factor(state: BrakeState) -> jax.Array:

@@ -49,7 +49,7 @@ def factors64(risks, losses, share=0.1):
         else:
             held = min(max(held * t / (t + 1), usual), 30 * usual)
             lowest = min(lowest, level)
-        scale = min(max(abs(first), 10 * (first - lowest)), 100 * lowest if lowest > 0 else INF)
+        scale = min(max(abs(first), 10 * (first - lowest)), 100 * level if lowest > 0 else INF)
         factor = min(1, share * scale / held, 2 * share * scale / risks[t - 1])
         hovers = np.count_nonzero(np.diff(np.sign(losses[:t][-9:]))) >= 2
         found.append(max(factor, 0.3) if hovers else factor)
@@ -103,6 +103,11 @@ def test_an_odd_first_loss_is_forgotten(first):
     close(found[2:], [0.01] * 398)
     if first == 0:
         assert 0 < found[0] < 0.01
+
+
+def test_a_stretch_of_easy_batches_does_not_stall_the_run():
+    found = factors([0.1] * 400, [4.0] * 100 + [1e-9] * 100 + [4.0] * 200)
+    assert (found[205:] == 1).all()
 
 
 def test_a_loss_that_is_always_zero_lets_the_run_go():
