@@ -12,7 +12,7 @@ from optaxclip._clip.measured import Measured
 from optaxclip._compat import xla
 from optaxclip._methods.spam import SpamState
 from optaxclip._step.brake import Brake, BrakeState
-from optaxclip._step.guard import checked_moments, is_clipper_state
+from optaxclip._step.guard import is_clipper_state
 from optaxclip._tree import mesh
 from optaxclip._tree.grouping import Options
 
@@ -41,7 +41,7 @@ class Mover:
                 "stabilize takes only the optimizer."
             )
         brake = self.brake.init() if self.brake else None
-        return checked_moments(self.join(own, brake, self.cap.init(params) if self.cap else None))
+        return self.join(own, brake, self.cap.init(params) if self.cap else None)
 
     def join(self, own: Any, brake: Any, cap: Any) -> Any:
         rest = [x for x, stage in ((brake, self.brake), (cap, self.cap)) if stage]

@@ -28,13 +28,9 @@ MIN_PARAM_NORM = 30.0
 RECURRING = 4
 # Under the brake the cap is only a backstop, and a tighter one holds Muon back: docs/study.md.
 BRAKED_CHANGE = 0.02
-
-
-class _Default(float):
-    """A number that the caller did not pass."""
-
-
-_CHANGE = _Default(0.005)
+# The default is known by its identity, so a caller's own 0.005 is kept. A subclass of float or a
+# sentinel would change what optax.inject_hyperparams stores.
+_CHANGE = 0.005
 
 
 def stabilize(
@@ -94,8 +90,8 @@ def stabilize(
     checks.transformation(optimizer, "optimizer")
     checks.ratio(spike_ratio, "spike_ratio")
     braking = choose_brake(brake, typical_loss)
-    if isinstance(max_change, _Default):
-        max_change = BRAKED_CHANGE if braking else float(max_change)
+    if braking and max_change is _CHANGE:
+        max_change = BRAKED_CHANGE
     if not callable(max_change):
         checks.ratio(max_change, "max_change")
     shared: dict[str, Any] = {"exclude": exclude, "specs": specs, "nonfinite": "zero"}
@@ -106,9 +102,13 @@ def stabilize(
             max_change, min_param_norm=MIN_PARAM_NORM, allow_growth=True, **shared
         )
 
-    def forget_wild_start(
-        state: Any, grads: Any, params: Any, before: ClipState, after: ClipState
-    ) -> Any:
+    def prepare(state: Any, grads: Any, params: Any, before: ClipState, after: ClipState) -> Any:
+        if params is None and max_change is not None:
+            raise ValueError(
+                "stabilize caps each update by the size of the weights, so call "
+                "update(grads, state, params). If your loop cannot pass them, turn the cap off: "
+                "stabilize(optimizer, max_change=None)."
+            )
         if spike_ratio is None:
             return state
         return restarted(optimizer, state, grads, params, began_wild(before, after, spike_ratio))
@@ -121,16 +121,6 @@ def stabilize(
         accumulate,
         weight_by,
         choose_monitor(monitor, stacked=stacked, specs=specs),
-        forget_wild_start,
+        prepare,
     )
-
-    def update(updates: Any, state: Any, params: Any = None, **extra: Any) -> tuple[Any, Any]:
-        if params is None and max_change is not None:
-            raise ValueError(
-                "stabilize caps each update by the size of the weights, so call "
-                "update(grads, state, params). If your loop cannot pass them, turn the cap off: "
-                "stabilize(optimizer, max_change=None)."
-            )
-        return step.update(updates, state, params, **extra)
-
-    return optax.GradientTransformationExtraArgs(step.init, update)
+    return optax.GradientTransformationExtraArgs(step.init, step.update)

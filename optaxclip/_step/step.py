@@ -26,6 +26,7 @@ from optaxclip._step.guard import (
     Guard,
     Sighting,
     SkipState,
+    checked_moments,
     norm_overflows,
     tree_overflows,
 )
@@ -167,7 +168,7 @@ class Step:
 
     def init(self, params: Any) -> Any:
         plan = self.options.plan(params)
-        own = self.mover.init(params)
+        own = checked_moments(self.mover.init(params))
         inner = _clipper_state(self.clipper, params), own
         state = self.guard.init(inner)
         if self.every != 1:

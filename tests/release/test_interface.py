@@ -4,9 +4,11 @@ import inspect
 import json
 import pickle
 
+import jax.numpy as jnp
 import optax
 import pytest
 
+import optaxclip as oc
 from helpers import DATA
 from released import exports, metric_keys, selectors, shape_of
 
@@ -64,3 +66,11 @@ def test_pickled_exports_and_options_open(version):
             type(now[name]),
             vars(now[name]),
         )
+
+
+def test_the_injected_defaults_of_stabilize_keep_their_types():
+    tx = optax.inject_hyperparams(oc.stabilize, static_args="accumulate")(optax.sgd(1.0))
+    stored = tx.init(jnp.zeros(2, jnp.bfloat16)).hyperparams
+    assert {key: x.dtype for key, x in stored.items()} == dict.fromkeys(
+        ["spike_ratio", "max_change"], jnp.bfloat16
+    )

@@ -217,6 +217,12 @@ def test_the_cap_sees_the_braked_update():
         close(oc.metrics(state)["update/norm_before"], loss / 50)
 
 
+@pytest.mark.parametrize(("given", "limit"), [({}, 2), ({"max_change": 0.005}, 0.5)])
+def test_it_loosens_only_the_default_cap(given, limit):
+    tx = oc.stabilize(optax.sgd(1.0), brake=True, **given)
+    close(norm64(once(tx, f32(3, 4), f32(60, 80), value=1e9)[0]), limit)
+
+
 @pytest.mark.full_compiler
 @pytest.mark.parametrize(
     "build",
