@@ -41,9 +41,10 @@ def fine_tune(task: tasks.Task, tx: optax.GradientTransformation, title: str) ->
 def picture(curves: dict[str, dict], factors: list) -> Figure:
     figure = Figure(figsize=(9, 3.4), layout="constrained")
     left, right = figure.subplots(1, 2, width_ratios=[3, 2])
-    styles = [("0.45", "--"), ("#D55E00", "-"), ("#0072B2", "-")]
-    for (title, losses), (color, line) in zip(curves.items(), styles, strict=True):
-        left.plot(list(losses), list(losses.values()), line, color=color, label=title, linewidth=2)
+    tuned = {"color": "black", "linestyle": "", "marker": "o", "markersize": 4, "zorder": 3}
+    styles = [tuned, {"color": "#D55E00"}, {"color": "#0072B2"}]
+    for (title, losses), style in zip(curves.items(), styles, strict=True):
+        left.plot(list(losses), list(losses.values()), label=title, linewidth=2, **style)
     left.set(xlabel="step", ylabel="held-out loss, nats a token", title="Fine-tuning Pythia-14M")
     left.legend(frameon=False)
     right.semilogy(range(1, len(factors) + 1), factors, color="#0072B2", linewidth=2)

@@ -128,10 +128,10 @@ def _variants(results: Results) -> str:
 def picture(results: Results) -> Figure:
     """The pretrained models come first. A line on a panel's ceiling has learned nothing."""
     cases = sorted(results.cases, key=lambda case: case[0] not in results.pretrained)
-    rows = math.ceil(len(cases) / 5)
-    figure = Figure(figsize=(11, 1.9 * rows + 0.9), layout="constrained")
+    rows = math.ceil(len(cases) / 6)
+    figure = Figure(figsize=(12.5, 1.9 * rows + 0.9), layout="constrained")
     for index, case in enumerate(cases):
-        axes = figure.add_subplot(rows, 5, index + 1)
+        axes = figure.add_subplot(rows, 6, index + 1)
         for method, style in STYLES.items():
             if results.has(case, method):
                 axes.plot(MULTIPLES, results.losses(case, method), **style)

@@ -22,7 +22,7 @@ from optaxclip._tree.leaves import Stacked
 from optaxclip._tree.limits import OneLimit
 from optaxclip._tree.selection import Selector
 
-# Smaller models, such as adapters, must move far for their size. See docs/study.md.
+# Smaller models, such as adapters, must move far for their size. See docs/stabilize.md.
 MIN_PARAM_NORM = 30.0
 # Of the last 50 norms. Fewer let corrupt batches in, and more lose a rare signal: docs/healthy.md.
 RECURRING = 4
