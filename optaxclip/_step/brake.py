@@ -37,6 +37,7 @@ class BrakeState(NamedTuple):
     held_risk: jax.Array  # It rises to the usual risk at once, and falls slowly.
     first_loss: jax.Array  # Of the early ones, that of median size.
     lowest_loss: jax.Array  # Of the medians since.
+    began_at_zero: jax.Array  # Whether the very first loss was zero.
     risks: Window
     losses: Window
 
@@ -54,6 +55,7 @@ class Brake(NamedTuple):
             held_risk=jnp.zeros((), float),
             first_loss=jnp.zeros((), float),
             lowest_loss=jnp.zeros((), float),
+            began_at_zero=jnp.zeros((), bool),
             risks=windows.empty(1, _WINDOW),
             losses=windows.empty(1, _WINDOW),
         )
@@ -130,7 +132,10 @@ def _follow(state: BrakeState, loss: jax.Array) -> BrakeState:
     signed = jnp.where((as_float(losses.recent) == size).any(), size, -size)
     first = jnp.where(early & (usual != 0), signed, as_float(state.first_loss))
     lowest = jnp.where(early, first, jnp.minimum(as_float(state.lowest_loss), usual))
-    return state._replace(losses=losses, first_loss=first, lowest_loss=lowest)
+    at_zero = state.began_at_zero | (usual == 0)
+    return state._replace(
+        losses=losses, first_loss=first, lowest_loss=lowest, began_at_zero=at_zero
+    )
 
 
 def _scale(state: BrakeState) -> jax.Array:
@@ -144,9 +149,11 @@ def _scale(state: BrakeState) -> jax.Array:
 def _least_factor(state: BrakeState) -> jax.Array:
     """A loss that gives no scale must not stall the run.
 
-    A policy gradient's keeps changing its sign. One that falls through zero changes it once.
+    A policy gradient's keeps changing its sign. One that falls through zero changes it once. After
+    a start at zero, the first losses may be tiny only because the first steps were.
     """
     (signs,), (filled,) = jnp.sign(state.losses.recent), state.losses.filled
     hovers = (signs[1:] * signs[:-1] < 0).sum() >= 2
     doubling = jnp.exp2(as_float(jnp.minimum(state.brake_steps - 1 - _BLIND, 0)))
-    return jnp.where(filled == 0, doubling, jnp.where(hovers, _HOVERING, 0))
+    otherwise = jnp.where(state.began_at_zero, 2.0**-_BLIND, 0)
+    return jnp.where(filled == 0, doubling, jnp.where(hovers, _HOVERING, otherwise))

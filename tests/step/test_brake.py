@@ -114,6 +114,10 @@ def test_a_loss_that_is_always_zero_lets_the_run_go():
     close(factors([40.0] * 400, [0.0] * 400)[:12], [2.0**-x for x in [*range(10, -1, -1), 0]])
 
 
+def test_tiny_losses_after_a_start_at_zero_do_not_stall_the_run():
+    close(factors([40.0] * 400, [0.0] + [1e-17] * 399), [2.0**-10] * 400)
+
+
 def test_a_loss_that_is_zero_but_for_rounding_does_not_stall_the_run():
     found = factors([40.0] * 400, 1e-8 * np.cos(2 * np.arange(400)))
     close(found[4:], [0.3] * 396)
