@@ -95,7 +95,7 @@ def test_the_study_adds_only_what_is_missing(tmp_path, capsys):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    "name", ["cart-pole", "wide", "small ResNet", "recurrent", "ResNet-18", "E5 LoRA"]
+    "name", ["cart-pole", "wide", "small ResNet", "recurrent", "ResNet-18", "Pythia LoRA"]
 )
 def test_a_task_learns(name):
     task = study.load(name)._replace(steps=40)

@@ -49,7 +49,7 @@ def factors64(risks, losses, share=0.1):
         else:
             held = min(max(held * t / (t + 1), usual), 30 * usual)
             lowest = min(lowest, level)
-        scale = min(max(abs(first), 10 * (first - lowest)), 100 * level if lowest > 0 else INF)
+        scale = min(max(abs(first), 10 * (first - lowest)), 100 * abs(level) if lowest > 0 else INF)
         factor = min(1, share * scale / held, 2 * share * scale / risks[t - 1])
         hovers = np.count_nonzero(np.diff(np.sign(losses[:t][-9:]))) >= 2
         found.append(max(factor, 0.3) if hovers else factor)
