@@ -59,7 +59,8 @@ def test_the_study_resumes(tmp_path, capsys):
     results.write_text(whole[:-20])
     flow_study.main(argv)
     assert capsys.readouterr().out == table
-    assert results.read_text() == whole[:-20] + "\n" + whole.splitlines()[-1]
+    again, first = results.read_text().removeprefix(whole[:-20] + "\n"), whole.splitlines()[-1]
+    assert json.loads(again) | {"seconds": 0} == json.loads(first) | {"seconds": 0}
     assert json.loads(whole.splitlines()[-1])["seed"] == 1
 
 

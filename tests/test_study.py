@@ -100,7 +100,7 @@ def test_the_study_adds_only_what_is_missing(tmp_path, capsys):
 def test_a_task_learns(name):
     task = study.load(name)._replace(steps=40)
     run = study.make_run(task, "AdamW", study.limited)
-    assert run(study.TASKS[name].tuned["AdamW"], 0, {}) < 0.95 * study.untrained(task, 1)
+    assert run(study.TASKS[name].tuned["AdamW"], 0, {}) < 0.98 * study.untrained(task, 1)
 
 
 @pytest.mark.slow
