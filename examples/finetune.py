@@ -19,18 +19,11 @@ TUNED_RATE = 3e-5  # The best under a global limit of 1, in docs/study.md.
 
 def fine_tune(task: tasks.Task, tx: optax.GradientTransformation, title: str) -> tuple:
     """The held-out loss after some of the steps, each step's metrics, and the last state."""
-
-    @jax.jit
-    def step(params: dict, state: optax.OptState, key: jax.Array) -> tuple:
-        loss, grads = jax.value_and_grad(task.loss)(params, key)
-        updates, state = tx.update(grads, state, params, value=loss)
-        return optax.apply_updates(params, updates), state
-
-    score = jax.jit(task.held_out)
+    step, score = jax.jit(tasks.make_step(task, tx)), jax.jit(task.held_out)
     params, keys = tasks.start(task, 0)
     state, losses, records = tx.init(params), {0: float(score(params))}, []
     for count, key in enumerate(bar := tqdm(keys, desc=title), 1):
-        params, state = step(params, state, key)
+        (params, state), _ = step((params, state), key)
         records.append(oc.metrics(state))
         if count % 10 == 0 or count == task.steps:
             losses[count] = float(score(params))
