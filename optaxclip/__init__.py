@@ -44,11 +44,11 @@ from optaxclip._report.describe import describe
 from optaxclip._report.host_log import with_logging
 from optaxclip._report.metrics import metrics
 from optaxclip._report.report import Report, report
+from optaxclip._step.assemble import with_clipping
 from optaxclip._step.guard import skip_bad_steps
 from optaxclip._step.keywords import unscale
 from optaxclip._step.monitor import monitor
 from optaxclip._step.stabilize import stabilize
-from optaxclip._step.step import with_clipping
 from optaxclip._tree.grouping import GLOBAL, LEAF, UNIT, labels
 from optaxclip._tree.patterns import optional
 from optaxclip._tree.selection import where

@@ -96,6 +96,10 @@ def _braked(brake, specs=None):
     return oc.stabilize(optax.identity(), brake=brake, typical_loss=50.0, specs=specs, **LAYERS)
 
 
+def _rewinding(rewind, specs=None):
+    return oc.with_clipping(optax.trace(0.1, False, jnp.float32), 1.0, rewind=rewind, specs=specs)
+
+
 def _logged(max_norm, specs=None):
     return oc.with_logging(oc.clip_by_global_norm(max_norm, specs=specs), every=3)
 
@@ -233,6 +237,15 @@ CATALOG = {
         reports_norms=False,
         one_all_reduce=False,
         remembers=True,
+    ),
+    "rewind": Entry(
+        "with_clipping",
+        {"rewind": 3},
+        _rewinding,
+        widens=True,
+        one_all_reduce=False,
+        remembers=True,
+        has_moments=True,
     ),
     "monitor": Entry(
         "monitor",

@@ -23,10 +23,10 @@ from optaxclip._report.host_log import with_logging
 from optaxclip._report.readings import KINDS
 from optaxclip._settings.by_name import ALGORITHMS
 from optaxclip._step.accumulate import AccumulateState
+from optaxclip._step.assemble import with_clipping
 from optaxclip._step.guard import skip_bad_steps
 from optaxclip._step.monitor import CALL_NUMBERS, monitor
 from optaxclip._step.stabilize import stabilize
-from optaxclip._step.step import with_clipping
 from optaxclip._tree.paths import children, natural_order
 
 ACCUMULATOR = KINDS[AccumulateState]

@@ -50,7 +50,6 @@ _MOVED = {
     "_methods.subtree_norm": "clip_by_subtree_norm",
     "_plan.grouping": "labels",
     "_plan.selection": "where",
-    "_step.assemble": "with_clipping",
     "_step.loss_scale": "unscale",
 }
 _PICKLED: dict[str, list[str]] = {module: names.split() for module, names in _MOVED.items()}

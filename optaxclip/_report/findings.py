@@ -61,6 +61,7 @@ def find(parts: list[Part]) -> list[Finding]:
         map(_nonfinite, monitors),
         (_met_nonfinite(clipper) for clipper in clippers if clipper.is_cap or not spoiled),
         (_skips(guard, explained) for guard in each("guard")),
+        map(_went_back, each("rewind")),
         map(_braking, each("brake")),
         (_binding(clipper) for clipper in clippers if clipper.is_cap),
         map(_spike, monitors),
@@ -174,7 +175,7 @@ def _skips(g: Part, explained: int | None) -> Finding | None:
         norm = g["norm"][0]
         size = f"had a norm of {number(norm)}" if np.isfinite(norm) else "held a NaN or Inf"
         lines.append(f"The latest gradient {size}.")
-    causes = "its limits (skip_above), the loss, the loss scale and skip="
+    causes = "its limits (skip_above), the loss, the loss scale, the update and skip="
     if explained is None:
         lines.append(f"Look for a NaN gradient, and check {causes}.")
     elif skipped > explained:
@@ -182,6 +183,23 @@ def _skips(g: Part, explained: int | None) -> Finding | None:
     else:
         lines.append("All had a gradient that was not finite. In float16, lower the loss scale.")
     return Finding((g.name, "skips", most, stuck), lines)
+
+
+def _went_back(r: Part) -> Finding | None:
+    count, stuck, left, resumed = (
+        int(r[key][0]) for key in ("count", "stuck", "left_call", "resumed_call")
+    )
+    if not (count or stuck):
+        return None
+    lines = ["The run has not gone back, since no call was good enough to keep."]
+    if count:
+        times = "once," if count == 1 else f"{count:,} times, last"
+        lines = [f"The run went back {times} from call {left} to the weights of call {resumed}."]
+    if stuck:
+        lines.append("It is stuck, and going back cannot help. Check the data and the weights.")
+    elif (pace := r["pace"][0]) < 1:
+        lines.append(f"Its pace is {number(pace)}. Scale the learning rate by that, or lower.")
+    return Finding((r.name, "rewind", count, stuck), lines)
 
 
 def _spike(m: Part) -> Finding | None:

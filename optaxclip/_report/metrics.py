@@ -105,6 +105,7 @@ def parse(keys: Iterable[Any]) -> list[Reading]:
                 "guard": groups == [WHOLE] and "skipped" in fields,
                 "monitor": bool(groups) and (groups != [WHOLE] or name.startswith("monitor")),
                 "brake": groups == [WHOLE] and name.startswith("brake"),
+                "rewind": groups == [WHOLE] and name.startswith("rewind"),
             }
             if ours[role]:
                 readings.append(Reading(role, name, groups, fields))

@@ -22,11 +22,12 @@ from optaxclip._step.accumulate import AccumulateState, Accumulator, WeightedSta
 from optaxclip._step.brake import BrakeState
 from optaxclip._step.guard import SkipState
 from optaxclip._step.monitor import MonitorState
+from optaxclip._step.rewind import RewindState
 from optaxclip._tree import checks
 from optaxclip._tree.paths import flatten, unboxed
 from optaxclip._tree.plan import WHOLE
 
-Role = Literal["clipper", "guard", "monitor", "brake"]
+Role = Literal["clipper", "guard", "monitor", "brake", "rewind"]
 
 # The fields that become metrics. Among metric keys, a role is known by the first of its fields.
 FIELDS: dict[Role, tuple[str, ...]] = {
@@ -40,6 +41,7 @@ FIELDS: dict[Role, tuple[str, ...]] = {
     ),
     "monitor": ("norm", "ratio"),
     "brake": ("factor", "risk"),
+    "rewind": ("pace", "count", "stuck"),
 }
 
 
@@ -48,7 +50,7 @@ class Reading(NamedTuple):
 
     role: Role
     name: str
-    groups: list[str]  # In natural order. A guard or a brake has only `WHOLE`.
+    groups: list[str]  # In natural order. A guard, a brake or a rewind has only `WHOLE`.
     fields: dict[str, Any]
     details: Any = None  # What only `report` reads: a dict like `fields`.
 
@@ -112,8 +114,7 @@ def read_guard(state: SkipState, xp: Any) -> Reading:
         "micro_step": micro_step,
     }
     details = {"calls": outer.steps_seen, "dropped": totals[:-1].sum(0, xp.int32)}
-    fields, details = ({key: x[key][..., None] for key in x} for x in (fields, details))
-    return Reading("guard", stored_name(inner.prefix), [WHOLE], fields, details)
+    return _whole("guard", stored_name(inner.prefix), fields, details)
 
 
 def read_monitor(state: MonitorState, xp: Any) -> Reading:
@@ -136,8 +137,20 @@ def read_brake(state: BrakeState, xp: Any) -> Reading:
     steps = state.brake_steps
     fields = {"factor": xp.where(steps > 0, state.last_factor, 1), "risk": state.last_risk}
     details = {"steps": steps, "slowed_steps": state.slowed_steps}
+    return _whole("brake", "brake", fields, details)
+
+
+def read_rewind(state: RewindState, xp: Any) -> Reading:
+    stuck = (state.bad_calls > state.patience(xp)).astype(xp.int32)
+    fields = {"count": state.rewinds, "pace": state.pace, "stuck": stuck}
+    details = {"left_call": state.left_call, "resumed_call": state.resumed_call}
+    return _whole("rewind", "rewind", fields, details)
+
+
+def _whole(role: Role, name: str, fields: dict[str, Any], details: dict[str, Any]) -> Reading:
+    """Of scalars, as the one group."""
     fields, details = ({key: x[key][..., None] for key in x} for x in (fields, details))
-    return Reading("brake", "brake", [WHOLE], fields, details)
+    return Reading(role, name, [WHOLE], fields, details)
 
 
 @pickled_in("_inspect.kinds")
@@ -160,6 +173,7 @@ KINDS: dict[type, Kind] = {
     QKClipState: Kind("qk_steps"),
     MonitorState: Kind("spike_factor", None, read_monitor),
     BrakeState: Kind("brake_steps", None, read_brake),
+    RewindState: Kind("longest_stretch", None, read_rewind, lambda x: (x._replace(point=None), ())),
     SkipState: Kind("consecutive_skips", "inner_state", read_guard, trim_guard),
     AccumulateState: Kind("mini_step", "inner_opt_state"),  # Also the fields of optax.MultiSteps.
     LoggingState: Kind("logged_calls", "inner_state"),

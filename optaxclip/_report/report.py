@@ -129,6 +129,8 @@ def _counts(runs: list[list[Part]]) -> str:
             said.append(f"`{name}` cut {share} of {'' if guarded else f'{steps} '}steps")
         elif role == "brake":
             said.append(f"`{name}` slowed {span([slowed_share(x) for x in parts], '.0%')} of steps")
+        elif role == "rewind":
+            said.append(f"rewinds: {span([x['count'][0] for x in parts])}")
         elif not guarded:
             said.append(f"{span([x['calls'][0] for x in parts])} calls")
     return f"{len(runs)} runs: " * (len(runs) > 1) + "; ".join(said) + "." if said else _NOTHING

@@ -55,6 +55,7 @@ _ALIASES |= {name.removesuffix("_norm"): name for name in ALGORITHMS} | {"norm":
 _STEP_KEYS = (
     "brake",
     "typical_loss",
+    "rewind",
     "accumulate",
     "weight_by",
     "skip_above",

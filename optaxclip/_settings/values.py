@@ -96,7 +96,7 @@ def _argument(key: str, value: Any) -> Any:
         return text or value
     if key in _FLAGS:
         return {"true": True, "false": False}.get(text, value)
-    if key == "brake" and text in _SWITCH:
+    if key in ("brake", "rewind") and text in _SWITCH:
         return _SWITCH[text]
     if key == "per" and text.upper() in Preset.__members__:
         return Preset[text.upper()]

@@ -96,6 +96,12 @@ def total_weight(state: Accumulator) -> jax.Array:
     return as_float(state.acc_weight if isinstance(state, WeightedState) else state.mini_step)
 
 
+def emptied(state: Accumulator, when: jax.Array) -> Accumulator:
+    """Without the open window's micro-batches, if `when`."""
+    fields = {"mini_step", "acc_loss", "acc_weight"}.intersection(state._fields)
+    return state._replace(**{x: jnp.where(when, 0, getattr(state, x)) for x in sorted(fields)})
+
+
 def add(
     state: Accumulator,
     every: Every,

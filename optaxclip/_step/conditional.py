@@ -46,6 +46,15 @@ def update_if(go: jax.Array, update: Callable[[], tuple[Any, Any]], state: Any) 
     return updates, new_state
 
 
+def rarely(go: jax.Array, new: Callable[[], Any], old: Any) -> Any:
+    """`new()` if `go`, and otherwise `old`, in a branch that costs nothing unless it is taken."""
+    if not checks.is_traced(go):
+        return new() if go else old
+    jitted = jax.jit(new)
+    old = jax.tree.map(versions.varying_like, old, jitted.eval_shape())
+    return lax.cond(go, lambda: jax.tree.map(versions.varying_like, jitted(), old), lambda: old)
+
+
 def tentatively(attempt: Callable[[], tuple[jax.Array, Any]]) -> tuple[jax.Array, Any]:
     """`attempt()`, which returns `go` and a result. It has no derivative unless `go`.
 

@@ -105,8 +105,8 @@ def skip_bad_steps(
         clips = any(map(is_clipper_state, jax.tree.leaves(state.inner_state, is_clipper_state)))
         unsafe = False if clips else norm_overflows(grads.norm(plan), plan.chosen)
 
-        def optimize(_: None) -> tuple[Any, Any]:
-            return wrapped.update(updates, state.inner_state, params, **extra)
+        def optimize(_: None) -> Moved:
+            return Moved(*wrapped.update(updates, state.inner_state, params, **extra))
 
         sighting = Sighting(plan, grads.norm(plan, options.p), loss, void)
         return guard.step(state, sighting, lambda: (None, unsafe), optimize)
@@ -121,6 +121,14 @@ class Sighting(NamedTuple):
     norm: jax.Array
     loss: jax.Array | None
     void: jax.Array  # Whether to skip it whatever its norm, and keep it out of the history.
+
+
+class Moved(NamedTuple):
+    """What an optimizer made of a step that the guard let through."""
+
+    updates: Any
+    state: Any
+    lost: jax.Array | None = None  # Whether the updates were not finite, and so were zeroed.
 
 
 class Guard:
@@ -175,12 +183,12 @@ class Guard:
         state: SkipState,
         seen: Sighting,
         prepare: Callable[[], tuple[Any, Any]],
-        optimize: Callable[[Any], tuple[Any, Any]],
+        optimize: Callable[[Any], Moved],
     ) -> tuple[Any, SkipState]:
         """The updates and the new state, of a step that is taken or skipped.
 
-        `prepare()` gives what to hand to `optimize`, and whether that is unsafe. `optimize` gives
-        the updates and the new inner state.
+        `prepare()` gives what to hand to `optimize`, and whether that is unsafe. A step whose
+        updates are lost counts as skipped, though the inner state has advanced.
         """
 
         def attempt() -> tuple[jax.Array, Any]:
@@ -188,9 +196,14 @@ class Guard:
             go, judged = self.decide(state, seen, unsafe)
             return go, (handed, judged)
 
+        def run() -> tuple[Any, Any]:
+            moved = optimize(handed)
+            return (moved.updates, moved.lost), moved.state
+
         go, (handed, judged) = tentatively(attempt)
-        updates, inner_state = update_if(go, lambda: optimize(handed), state.inner_state)
-        return updates, judged._replace(inner_state=inner_state)
+        (updates, lost), inner_state = update_if(go, run, state.inner_state)
+        counts = {} if lost is None else _counts(state, ~go | lost)
+        return updates, judged._replace(inner_state=inner_state, **counts)
 
     def decide(
         self, state: SkipState, seen: Sighting, unsafe: Any = False
@@ -210,10 +223,9 @@ class Guard:
         return ~skip, state._replace(
             last_norm=cast_like(norm, state.last_norm),
             steps_seen=optax.safe_increment(state.steps_seen),
-            skipped_steps=clip_state.count_if(state.skipped_steps, skip),
-            consecutive_skips=jnp.where(skip, optax.safe_increment(state.consecutive_skips), 0),
             history=history,
             inner_state=None,
+            **_counts(state, skip),
         )
 
     def _outliers(self, values: jax.Array, history: Window) -> jax.Array:
@@ -227,6 +239,13 @@ class Guard:
             ready = jnp.array([True, False]) & (history.filled >= _NORMS_FOR_A_MEDIAN)
             found |= ready & ~(values <= as_float(self._ratio) * windows.lower_median(history))
         return found
+
+
+def _counts(state: SkipState, skip: jax.Array) -> dict[str, Any]:
+    return {
+        "skipped_steps": clip_state.count_if(state.skipped_steps, skip),
+        "consecutive_skips": jnp.where(skip, optax.safe_increment(state.consecutive_skips), 0),
+    }
 
 
 def is_clipper_state(state: Any) -> bool:

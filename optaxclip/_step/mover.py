@@ -1,9 +1,11 @@
 """From the clipped gradients to the updates: the optimizer, then the brake, then the cap."""
 
+import math
 from collections.abc import Callable
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import optax
 
 from optaxclip._clip import clip_state
@@ -12,7 +14,7 @@ from optaxclip._clip.measured import Measured
 from optaxclip._compat import xla
 from optaxclip._methods.spam import SpamState
 from optaxclip._step.brake import Brake, BrakeState
-from optaxclip._step.guard import is_clipper_state
+from optaxclip._step.guard import Moved, is_clipper_state
 from optaxclip._tree import mesh
 from optaxclip._tree.grouping import Options
 
@@ -66,13 +68,13 @@ class Mover:
         extra: dict[str, Any],
         risk_of: Callable[[Measured], jax.Array] | None,
         loss: jax.Array | None,
-    ) -> tuple[Any, Any]:
+    ) -> Moved:
         """`states` is as `split` gives them. The last two arguments are for the brake."""
         own, braked, capped = states
         optimizer = optax.with_extra_args_support(self.optimizer)
         updates, own = optimizer.update(grads, own, params, **extra)
         if not (self.brake or self.cap):
-            return updates, own
+            return Moved(updates, own)
 
         plan = self.options.plan(updates)
         stored = [xla.stored_once(x, mesh.is_on_mesh(x)) for x in plan.take(updates)]
@@ -82,7 +84,20 @@ class Mover:
                 steps.norm(plan)
             factor, braked = self.brake.update(risk_of(steps), loss, braked)
             steps = steps.times(factor, plan)
-        updates = steps.tree
-        if self.cap:
-            updates, capped, _ = self.cap.clip(self.cap.view(steps, params, {}), capped, {})
-        return updates, self.join(own, braked, capped)
+        if not self.cap:
+            return Moved(steps.tree, self.join(own, braked, None))
+        done = self.cap.clip(self.cap.view(steps, params, {}), capped, {})
+        lost = ~done.outcome.finite[0] if done.outcome else None
+        return Moved(done.grads, self.join(own, braked, done.state), lost)
+
+    def probed(self, moved: Moved) -> Moved:
+        """Without a cap, tells lost updates by the smallest leaf, which a NaN rate also reaches.
+
+        To look at them all, a CPU would store them, and take twice as long.
+        """
+        plan = self.options.plan(moved.updates)
+        sizes = {i: size for i in plan.groups if (size := math.prod(plan.leaves[i].shape))}
+        smallest = plan.only(sorted(sizes, key=sizes.__getitem__)[:1])
+        lost = ~jnp.isfinite(Measured(moved.updates).norm(smallest))
+        steps = [jnp.where(lost, 0, x) for x in plan.take(moved.updates)]
+        return Moved(plan.put(moved.updates, steps), moved.state, lost)

@@ -19,19 +19,19 @@ from optaxclip._tree import mesh
 from optaxclip._tree.floats import as_float, cast_like
 from optaxclip._tree.paths import flatten, is_hole
 
-_WILD = 10  # Times the median. A smaller first gradient does Adam little harm.
-_EARLY = 5  # Steps. Later, a fall of the norms is more likely to be progress.
+WILD = 10  # Times the median. A smaller first gradient does Adam little harm.
+EARLY = 5  # Steps. Later, a fall of the norms is more likely to be progress.
 
 
 def began_wild(before: ClipState, after: ClipState, ratio: ArrayLike) -> jax.Array:
     """Whether this step of `clip_by_median(ratio)` is the one that shows it, in any group."""
 
     def is_wild(history: Window) -> jax.Array:
-        early = Window(history.recent[:, :_EARLY], jnp.minimum(history.filled, _EARLY))
-        most = jnp.maximum(as_float(ratio), _WILD) * windows.lower_median(early)
+        early = Window(history.recent[:, :EARLY], jnp.minimum(history.filled, EARLY))
+        most = jnp.maximum(as_float(ratio), WILD) * windows.lower_median(early)
         return windows.oldest(early) > most
 
-    return (is_wild(after.rule_state) & ~is_wild(before.rule_state)).any() & (after.calls <= _EARLY)
+    return (is_wild(after.rule_state) & ~is_wild(before.rule_state)).any() & (after.calls <= EARLY)
 
 
 def restarted(
@@ -56,7 +56,7 @@ def restarted(
     }
     for position, new in fresh.items():
         if new.ndim == 0 and jnp.issubdtype(new.dtype, jnp.signedinteger):
-            when &= leaves[position] - new < _EARLY
+            when &= leaves[position] - new < EARLY
     for position, new in fresh.items():
         old = mesh.not_reduced(jnp.asarray(leaves[position]))
         chosen = jnp.where(when, mesh.sharded_like(mesh.not_reduced(new), old), old)

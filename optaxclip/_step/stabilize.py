@@ -12,10 +12,11 @@ from optaxclip._methods.fixed import clip_by_global_norm
 from optaxclip._methods.update_ratio import clip_by_update_ratio
 from optaxclip._methods.windowed import clip_by_median
 from optaxclip._step.accumulate import Every
+from optaxclip._step.assemble import choose_monitor, step_guard
 from optaxclip._step.brake import choose_brake
 from optaxclip._step.mover import Mover
 from optaxclip._step.restart import began_wild, restarted
-from optaxclip._step.step import Step, choose_monitor, step_guard
+from optaxclip._step.step import Step
 from optaxclip._tree import checks
 from optaxclip._tree.grouping import GLOBAL, Options, Per
 from optaxclip._tree.leaves import Stacked
@@ -38,6 +39,7 @@ def stabilize(
     *,
     brake: ArrayLike | None = False,
     typical_loss: ArrayLike | None = None,
+    rewind: int | None = False,
     spike_ratio: ArrayLike | None = 2.0,
     max_change: OneLimit = _CHANGE,
     per: Per = GLOBAL,
@@ -56,7 +58,7 @@ def stabilize(
 
     It skips a step that is not finite, clips the gradient with `clip_by_median`, runs the
     optimizer, brakes if it is asked to, and caps the update with `clip_by_update_ratio`. An update
-    that is not finite becomes zero. The stages report under `skip/`, `clip/`, `brake/` and
+    that is not finite is skipped too. The stages report under `skip/`, `clip/`, `brake/` and
     `update/`. A quiet monitor watches each leaf, so `report` can say which layer went wrong. If the
     next few norms show that the first gradient was wild, the optimizer starts afresh.
 
@@ -69,6 +71,7 @@ def stabilize(
         brake: True, or the share of the loss that a step may put at risk. `update` then needs
             `value=loss`, unless `typical_loss` is given. Without it, a pretrained model is not
             safe from too high a rate.
+        rewind: True, or the calls between good points, to go back to one when the run is stuck.
         spike_ratio: The largest gradient norm, as a multiple of the median of the last 50. If 4 of
             those were higher, such norms count as ordinary. None for no limit.
         max_change: The largest update, as a share of the norm of all the weights, or a schedule of
@@ -121,6 +124,7 @@ def stabilize(
         accumulate,
         weight_by,
         choose_monitor(monitor, stacked=stacked, specs=specs),
+        rewind,
         prepare,
     )
     return optax.GradientTransformationExtraArgs(step.init, step.update)

@@ -1,29 +1,28 @@
-"""`with_clipping`: one call, from the raw gradients to the updates."""
+"""One call of `with_clipping` or `stabilize`, from the raw gradients to the updates."""
 
 from __future__ import annotations
 
 import functools
+import warnings
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import optax
 from jax import lax
-from jax.typing import ArrayLike
 
 from optaxclip._clip import clip_state
 from optaxclip._clip.clip_state import ClipState
 from optaxclip._clip.driver import Clipped, Clipper
 from optaxclip._clip.measured import Measured
 from optaxclip._methods.qk import QKClipState
-from optaxclip._settings import by_name
-from optaxclip._step import accumulate
+from optaxclip._step import accumulate, rewind
 from optaxclip._step.accumulate import Every
-from optaxclip._step.brake import choose_brake
 from optaxclip._step.conditional import update_if
 from optaxclip._step.guard import (
     Guard,
+    Moved,
     Sighting,
     SkipState,
     checked_moments,
@@ -32,116 +31,34 @@ from optaxclip._step.guard import (
 )
 from optaxclip._step.keywords import Call, checked_scale, spell_checker
 from optaxclip._step.monitor import Monitor, MonitorState
-from optaxclip._step.monitor import monitor as make_monitor
 from optaxclip._step.mover import Mover
+from optaxclip._step.rewind import Outcome, Rewind, RewindState
 from optaxclip._step.risk import Risk
 from optaxclip._tree import checks
 from optaxclip._tree.floats import as_float
-from optaxclip._tree.grouping import Options
-from optaxclip._tree.limits import OneLimit
 from optaxclip._tree.plan import LOOKAHEAD, Plan
-from optaxclip._tree.selection import Selector
-
-
-def with_clipping(
-    optimizer: optax.GradientTransformation,
-    clipper: optax.GradientTransformation | Any,
-    *,
-    brake: ArrayLike | None = False,
-    typical_loss: ArrayLike | None = None,
-    accumulate: Every = 1,
-    weight_by: str | None = None,
-    skip_above: OneLimit = None,
-    skip_ratio: ArrayLike | None = None,
-    skip_sigma: ArrayLike | None = None,
-    exclude: Selector = None,
-    monitor: optax.GradientTransformation | bool | None = None,
-    specs: Any = None,
-    name: str = "skip",
-) -> optax.GradientTransformationExtraArgs:
-    """Joins a clipper and an optimizer in the safe order.
-
-    The order is: unscale, monitor, drop a bad micro-batch, accumulate, skip a bad step, clip,
-    optimize, brake. The optimizer never takes a step on a gradient that is not finite or whose
-    square overflows.
-
-    `update` takes these keywords, which may be traced. Only `value` goes on to the optimizer.
-
-    - `value`: the unscaled loss. If it is not finite, the call is bad.
-    - `loss_scale`: what the loss was multiplied by.
-    - `skip`: True if the caller knows the call to be bad.
-    - `flush`: True to close the window now, with the good micro-batches that it holds.
-
-    Args:
-        optimizer: Any Optax optimizer.
-        clipper: Any clipper, or what `from_config` takes, such as 1.0 for a global limit or None.
-            With `accumulate`, chain `clip_per_example` in front instead.
-        brake: Whether to shorten the steps when the learning rate is too high. With True, a step
-            may put at risk a tenth of the first loss, or all that the run has gained. A number
-            below 1 is another share than a tenth. `update` then needs `value`. It reports under
-            `brake/`, and takes `stacked` from the clipper.
-        typical_loss: For the brake, in place of `value`: about the untrained model's loss. Give it
-            if your loop hides the loss, or if that loss is near zero and says nothing of the task.
-        accumulate: How many good micro-batches to average for each step, or a schedule of that
-            number. Updates in between are zero.
-        weight_by: A keyword, such as `"tokens"`, by which `update` must be given the micro-batch's
-            weight in that average. A negative or non-finite weight makes the call bad.
-        skip_above: Skip a step whose global norm, before clipping, is above this.
-        skip_ratio: Skip a step whose norm is above this many times the median of the last 128.
-        skip_sigma: Skip a step whose norm or loss is an outlier among the last 128; `sigma` of
-            `skip_bad_steps`.
-        exclude: Leaves that are frozen or are not gradients. They are not unscaled, watched or
-            accumulated. The clipper sees zeros there, and the optimizer the latest value.
-        monitor: An `oc.monitor(...)`, or True for a quiet one on each leaf. It sees every call,
-            skipped ones too, so that `report` can name the layer and the call.
-        specs: Inside `shard_map` or `pmap`, how the gradients are split. A clipper or monitor that
-            is passed ready-made needs its own as well.
-        name: The prefix of the guard's metrics.
-
-    Examples:
-        >>> tx = oc.with_clipping(optax.sgd(1.0), 1.0, accumulate=4)
-        >>> state = tx.init(jnp.zeros(2))
-        >>> for grads, last in (([6.0, 0.0], False), ([0.0, 8.0], False), ([jnp.nan, 0.0], True)):
-        ...     updates, state = tx.update(jnp.array(grads), state, flush=last)
-        >>> print(updates)
-        [-0.6 -0.8]
-    """
-    checks.transformation(optimizer, "optimizer")
-    if hasattr(clipper, "items") or not hasattr(clipper, "init"):
-        clipper = by_name.build(by_name.settings(clipper, "clipper"), specs)
-    checks.transformation(clipper, "clipper")
-    step = Step(
-        Mover(optimizer, Options(exclude=exclude, specs=specs), choose_brake(brake, typical_loss)),
-        clipper,
-        step_guard(name, skip_above, skip_sigma, skip_ratio),
-        accumulate,
-        weight_by,
-        choose_monitor(monitor, specs=specs),
-    )
-    return optax.GradientTransformationExtraArgs(step.init, step.update)
-
-
-step_guard = functools.partial(Guard, spelling=("skip_above", "skip_sigma", "skip_ratio"))
-
-
-def choose_monitor(given: Any, **shared: Any) -> Monitor | None:
-    if given is True:
-        return make_monitor(quiet=True, **shared)
-    if given is None or given is False:
-        return None
-    if not isinstance(given, Monitor):
-        raise TypeError(f"`monitor` must be oc.monitor(...), True or None; got {given!r}.")
-    return given
-
 
 _MICRO_BATCH = Guard("micro_batch")
+
+
+class _Given(NamedTuple):
+    """What `update` was given. For a step that closes a window, that is the window's mean."""
+
+    plan: Plan
+    grads: Measured
+    params: Any
+    loss: jax.Array | None
+    void: jax.Array  # Whether it must be skipped, whatever the gradients are.
+    weight: jax.Array
+    flush: jax.Array
+    extra: dict[str, Any]
 
 
 class Step:
     """The state is `(monitor's, guard)`, and the guard holds `(clipper's, mover's)`.
 
     Without a monitor, an `EmptyState` is in its place. With accumulation, a guard on micro-batches
-    holds the accumulator, which holds that guard.
+    holds the accumulator, which holds that guard. A rewind's state is a third beside the pair.
 
     `revise(state, grads, params, before, after)` gives the state that the optimizer is to step
     from, and is shown the clipper's state before and after this gradient.
@@ -155,6 +72,7 @@ class Step:
         every: Every,
         weight_by: str | None,
         monitor: Monitor | None,
+        rewinds: Any,
         revise: Callable[..., Any] = lambda state, *_: state,
     ):
         every = every if callable(every) else checks.integer(every, "accumulate", 1)
@@ -163,7 +81,12 @@ class Step:
         self.clipper = optax.with_extra_args_support(clipper)
         self.guard, self.every, self.weight_by = guard, every, weight_by
         self.monitor, self.revise = monitor, revise
-        known = [*checks.STEP_KEYWORDS, *filter(None, [weight_by])]
+        self.interval = rewind.choose_interval(rewinds)
+        self.rewinds = self.interval is not None
+        known = [
+            *checks.STEP_KEYWORDS,
+            *filter(None, [weight_by, "rewind" if self.rewinds else ""]),
+        ]
         self.check_spelling = spell_checker(known, mover.optimizer, clipper)
 
     def init(self, params: Any) -> Any:
@@ -180,12 +103,12 @@ class Step:
             map(clip_state.is_of_lookahead, grouped)
         ):
             raise ValueError(LOOKAHEAD)
+        if self.rewinds:
+            return seen, state, rewind.initial(plan, params, self.mover.split(own)[0])
         return seen, state
 
     def update(self, updates: Any, state: Any, params: Any = None, **extra: Any) -> tuple[Any, Any]:
-        watched, guarded = _pair(state)
-        if self.monitor is None and isinstance(watched, MonitorState):
-            raise clip_state.foreign_state("it has a monitor")
+        watched, guarded, *kept = self._parts(state)
         self.check_spelling(extra)
         plan = self.options.plan(updates)
         scale, invalid = checked_scale(extra.get("loss_scale"), 1)
@@ -197,48 +120,59 @@ class Step:
             self.mover.brake.require_loss(loss)
         weight = call.weight(extra, self.weight_by)
         void |= jnp.isinf(weight)
-
-        if self.every == 1:
-            void |= weight == 0
-            updates, guarded = self._step(plan, grads, guarded, params, loss, void, extra)
-        else:
+        given = _Given(plan, grads, params, loss, void, weight, flush, extra)
+        if self.every != 1:
             _MICRO_BATCH.check(guarded)
-            window = guarded.inner_state
-            accumulate.check(window, plan, updates, params, weighted=bool(self.weight_by))
-            void |= jnp.isinf(accumulate.total_weight(window) + weight)
-            good, guarded = _MICRO_BATCH.decide(
-                guarded, Sighting(plan, grads.norm(plan), loss, void)
-            )
-            batch = plan.left_out.copy(updates, grads.tree)
-            mean, window = accumulate.add(window, self.every, batch, loss, weight, good, flush)
-            if loss is not None:
-                loss = extra["value"] = mean.loss
-            inner = window.inner_opt_state
+            window, weighted = guarded.inner_state, bool(self.weight_by)
+            accumulate.check(window, plan, updates, params, weighted=weighted)
 
-            def close_window() -> tuple[Any, SkipState]:
-                grads = Measured.of_step(plan.copy(mean.grads, batch), None, plan.left_out)
-                return self._step(plan, grads, inner, params, loss, mean.weight == 0, extra)
-
-            updates, new = update_if(mean.due, close_window, inner)
-            guarded = guarded._replace(inner_state=window._replace(inner_opt_state=new))
+        if self.rewinds:
+            updates, guarded, kept[0] = self._advance_or_rewind(given, call, guarded, kept[0])
+        else:
+            if extra.get("rewind") is not None:
+                warnings.warn("This step cannot rewind. Build it with rewind=True.", stacklevel=2)
+            updates, guarded = self._advance(given, guarded)
 
         if self.monitor is None:
-            return updates, (optax.EmptyState(), guarded)
+            return updates, (optax.EmptyState(), guarded, *kept)
         # It asks for its sums last, so that it cannot change the last bit of anyone else's.
         watched = self.monitor.watch(grads, plan.only_selected(grads.given), watched, params)
-        return updates, (watched, guarded)
+        return updates, (watched, guarded, *kept)
 
-    def _step(
-        self,
-        plan: Plan,
-        grads: Measured,
-        state: SkipState,
-        params: Any,
-        loss: jax.Array | None,
-        void: jax.Array,
-        extra: dict[str, Any],
-    ) -> tuple[Any, SkipState]:
+    def _parts(self, state: Any) -> Any:
+        """The states of the monitor, the guards and any rewind."""
+        has_point = isinstance(state, tuple | list) and RewindState in map(type, state[2:])
+        watched, _ = _pair(state[:2] if has_point else state)
+        if has_point != self.rewinds:
+            raise clip_state.foreign_state(f"it has {'a' if has_point else 'no'} rewind")
+        if self.monitor is None and isinstance(watched, MonitorState):
+            raise clip_state.foreign_state("it has a monitor")
+        return state
+
+    def _advance(self, given: _Given, state: SkipState) -> tuple[Any, SkipState]:
+        """With accumulation, drops or adds a micro-batch, and steps if that closes the window."""
+        plan, grads, _, loss, void, weight, flush, extra = given
+        if self.every == 1:
+            return self._step(given._replace(void=void | (weight == 0)), state)
+        window = state.inner_state
+        void |= jnp.isinf(accumulate.total_weight(window) + weight)
+        good, state = _MICRO_BATCH.decide(state, Sighting(plan, grads.norm(plan), loss, void))
+        batch = plan.left_out.copy(grads.given, grads.tree)
+        mean, window = accumulate.add(window, self.every, batch, loss, weight, good, flush)
+        if loss is not None:
+            loss = extra["value"] = mean.loss
+        inner = window.inner_opt_state
+
+        def close_window() -> tuple[Any, SkipState]:
+            grads = Measured.of_step(plan.copy(mean.grads, batch), None, plan.left_out)
+            return self._step(given._replace(grads=grads, loss=loss, void=mean.weight == 0), inner)
+
+        updates, new = update_if(mean.due, close_window, inner)
+        return updates, state._replace(inner_state=window._replace(inner_opt_state=new))
+
+    def _step(self, given: _Given, state: SkipState) -> tuple[Any, SkipState]:
         """Clips, decides, and optimizes. The clip comes first, as it can make a gradient safe."""
+        plan, grads, params, loss, void, _, _, extra = given
         self.guard.check(state)
         old_clip, old_mover = inner = tuple(_pair(state.inner_state))
         old_optimizer, *after = self.mover.split(old_mover)
@@ -268,16 +202,58 @@ class Step:
                 unsafe = tree_overflows(done.grads, plan.mesh_axes)
             return (done.grads, done.state, risk.slopes(done) if risk else None), unsafe
 
-        def optimize(clipped: tuple[Any, ...]) -> tuple[Any, Any]:
+        def optimize(clipped: tuple[Any, ...]) -> Moved:
             tree, new_clip, slopes = clipped
             passed = {key: value for key, value in extra.items() if key != "loss_scale"}
             handed = plan.left_out.copy(grads.given, tree)
             start = self.revise(old_optimizer, handed, params, old_clip, new_clip), *after
             risk_of = functools.partial(risk.of, slopes) if risk else None
-            updates, new = self.mover.update(handed, start, params, passed, risk_of, loss)
-            return updates, (new_clip, new)
+            moved = self.mover.update(handed, start, params, passed, risk_of, loss)
+            if self.rewinds and moved.lost is None:
+                moved = self.mover.probed(moved)
+            return moved._replace(state=(new_clip, moved.state))
 
         return self.guard.step(state._replace(inner_state=inner), seen, clip, optimize)
+
+    def _advance_or_rewind(
+        self, given: _Given, call: Call, old: SkipState, kept: RewindState
+    ) -> tuple[Any, SkipState, RewindState]:
+        plan, asked = given.plan, given.extra.pop("rewind", None)
+        if given.params is None:
+            raise ValueError("`rewind` copies the weights, so call update(grads, state, params).")
+        weights = plan.take_params(given.params, plan.take(given.grads.given))
+        turn = Rewind(self.interval, kept, call, plan, weights, given.loss, asked)
+        start = self._taken_back(old, turn)
+        updates, new = self._advance(given._replace(void=given.void | turn.void), start)
+
+        steps = self._of_steps(new)
+        closed = steps.steps_seen != self._of_steps(old).steps_seen
+        dropped, refused = new.consecutive_skips > 0, steps.consecutive_skips > 0
+        outcome = Outcome(
+            excused=given.void | (given.weight == 0),
+            failed=dropped | (closed & refused),
+            sound=~dropped & ~refused,
+            stepped=closed & ~refused,
+            guard=steps,
+        )
+        own = self.mover.split(steps.inner_state[1])[0]
+        paced, kept = turn.finish(plan.take(updates), own, outcome)
+        return plan.put(updates, paced), new, kept
+
+    def _of_steps(self, guarded: SkipState) -> SkipState:
+        """The guard that holds the optimizer."""
+        return guarded if self.every == 1 else guarded.inner_state.inner_opt_state
+
+    def _taken_back(self, guarded: SkipState, turn: Rewind) -> SkipState:
+        """Going back also drops an open window, whose gradients are of the abandoned weights."""
+        self.guard.check(state := self._of_steps(guarded))
+        clip, mover = _pair(state.inner_state)
+        own, *after = self.mover.split(mover)
+        state = state._replace(inner_state=(clip, self.mover.join(turn.restore(own), *after)))
+        if self.every == 1:
+            return state
+        window = accumulate.emptied(guarded.inner_state, turn.back)
+        return guarded._replace(inner_state=window._replace(inner_opt_state=state))
 
 
 def _pair(state: Any) -> Any:

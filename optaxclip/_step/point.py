@@ -1,0 +1,125 @@
+"""A good point: one copy of the weights, and one of the optimizer's floats."""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from optaxclip._clip import clip_state
+from optaxclip._clip.clip_state import ClipState
+from optaxclip._clip.windows import Window
+from optaxclip._compat.stored import pickled_in
+from optaxclip._step.monitor import MonitorState
+from optaxclip._tree import mesh
+from optaxclip._tree.floats import cast_like, is_inexact, widen
+from optaxclip._tree.paths import Path, flatten, is_hole, show
+from optaxclip._tree.plan import Plan
+
+_FAR = 16  # Times a leaf's largest weight. One update from nearer errs by a millionth of that.
+
+
+@pickled_in("_step.point")
+class Point(NamedTuple):
+    """Both are shaped like their originals, so `optax.tree_map_params` can shard them."""
+
+    kept_weights: Any
+    kept_state: Any  # Without the names of its fields, which `optax.tree.get` would find twice.
+
+
+def blank(plan: Plan, params: Any, own: Any) -> Point:
+    """`own` is the optimizer's state, here and below."""
+
+    def zeros(x: Any) -> jax.Array | None:
+        return jnp.zeros_like(mesh.not_reduced(x)) if is_inexact(x) else None
+
+    floats = {position: zeros(x) for position, _, x in _floats(own)}
+    leaves, structure = jax.tree.flatten(own, _is_opaque)
+    copies = [x if is_hole(x) else floats.get(position) for position, x in enumerate(leaves)]
+    return Point(
+        jax.tree.map(zeros, plan.only_selected(params)),
+        _nameless(jax.tree.unflatten(structure, copies)),
+    )
+
+
+def _is_opaque(node: Any) -> bool:
+    """Our own floats make sense only beside their counters, and follow the run by themselves."""
+    return is_hole(node) or isinstance(node, ClipState | MonitorState | Window)
+
+
+def _floats(own: Any) -> list[tuple[int, Path, Any]]:
+    """What goes back, with its position and path. Injected hyperparameters are the user's."""
+    entries = enumerate(flatten(own, _is_opaque))
+    return [(i, path, x) for i, (path, x) in entries if is_inexact(x) and "hyperparams" not in path]
+
+
+def _nameless(tree: Any) -> Any:
+    def is_state(node: Any) -> bool:
+        return hasattr(node, "_asdict") and type(node).__name__.endswith("State")
+
+    def strip(node: Any) -> Any:
+        if not is_state(node):
+            return node
+        return _nameless(tuple(x for name, x in node._asdict().items() if name != "hyperparams"))
+
+    return jax.tree.map(strip, tree, is_leaf=is_state)
+
+
+def weights(point: Point, plan: Plan) -> list[jax.Array]:
+    """Those of the plan's leaves."""
+    kept = dict(flatten(point.kept_weights))
+    for leaf in plan.chosen:
+        if is_hole(kept.get(leaf.path)):
+            raise clip_state.foreign_state(f"its good point lacks {show(leaf.path)}")
+    return [kept[leaf.path] for leaf in plan.chosen]
+
+
+def taken(point: Point, plan: Plan, params: list[jax.Array], own: Any) -> Point:
+    """`point` overwritten. `params` holds the plan's leaves."""
+    given = {leaf.path: x for leaf, x in zip(plan.chosen, params, strict=True)}
+    leaves = [given.get(path, old) for path, old in flatten(point.kept_weights) if not is_hole(old)]
+    leaves += [mesh.not_reduced(x) for x in floats(point, own)]
+    olds, structure = jax.tree.flatten(point)
+    return jax.tree.unflatten(structure, map(like, leaves, olds))
+
+
+def floats(point: Point, own: Any) -> list[jax.Array]:
+    """Those of `own` that `point` has a place for, in its order."""
+    found = [jnp.asarray(x) for _, _, x in _floats(own)]
+    if clip_state.outline(found) != clip_state.outline(jax.tree.leaves(point.kept_state)):
+        raise clip_state.foreign_state("its good point is that of another optimizer")
+    return found
+
+
+def with_floats(own: Any, new: list[jax.Array]) -> Any:
+    leaves, structure = jax.tree.flatten(own, _is_opaque)
+    for (position, _, _), x in zip(_floats(own), new, strict=True):
+        leaves[position] = x
+    return jax.tree.unflatten(structure, leaves)
+
+
+def like(new: jax.Array, old: jax.Array) -> jax.Array:
+    """`new` with the dtype and sharding of `old`."""
+    new = mesh.sharded_like(cast_like(new, old), mesh.not_reduced(jnp.asarray(old)))
+    return mesh.reduced_like(new, old)
+
+
+def has_spoiled_moments(plan: Plan, own: Any) -> jax.Array:
+    """On this device. A moment has a weight's path. Others, such as a best loss, may be inf."""
+    paths = {leaf.path for leaf in plan.chosen}
+
+    def is_moment(path: Path, x: Any) -> bool:
+        named = any(path[start:] in paths for start in range(len(path)))
+        return named or (() in paths and jnp.ndim(x) > 0)
+
+    moments = (mesh.not_reduced(x) for _, path, x in _floats(own) if is_moment(path, x))
+    return jnp.array([~jnp.isfinite(widen(x).sum()) for x in moments], bool).any()
+
+
+def is_far(kept: list[jax.Array], params: list[jax.Array]) -> jax.Array:
+    """Whether, on this device, the update that goes back would round much of the point away."""
+
+    def largest(x: jax.Array) -> jax.Array:
+        return abs(widen(x)).max(initial=0)
+
+    sizes = [(largest(x), largest(goal)) for x, goal in zip(params, kept, strict=True)]
+    return jnp.array([(now > _FAR * goal) & (goal > 0) for now, goal in sizes], bool).any()

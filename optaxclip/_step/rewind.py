@@ -1,0 +1,219 @@
+"""When a run goes back to its good point, and how fast it goes on. docs/rewind.md has the rules."""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+from jax import lax
+
+from optaxclip._clip.clip_state import count_if
+from optaxclip._compat.stored import pickled_in
+from optaxclip._step import point, restart
+from optaxclip._step.conditional import rarely
+from optaxclip._step.guard import SkipState
+from optaxclip._step.keywords import Call
+from optaxclip._tree import checks
+from optaxclip._tree.floats import as_float, cast_like, widen
+from optaxclip._tree.plan import Plan
+
+EVERY = 50
+_PATIENCE = 10  # Bad calls in a row. With 5, a run that has NaN in a tenth of its batches rewinds.
+_MARGIN = 3  # The patience is this much more than the longest stretch that the run has survived.
+_MOST_DRAG = 1023  # Ten halvings.
+_RECOVERY = 1000  # Steps, in which the drag falls by 1.
+_CALM = 10  # A new point's norm is at most this many times the last one's, for each interval.
+# A finite loss is bad above this many times the largest of the points'. New data can raise it a
+# lot, so the lower limit is only for a run whose pace is still reduced.
+_BLOWN, _RISE = 1e6, 10.0
+
+
+@pickled_in("_step.rewind")
+class RewindState(NamedTuple):
+    """Every field starts at zero."""
+
+    rewinds: jax.Array
+    drag: jax.Array  # The pace is 1 / (1 + drag).
+    watched_calls: jax.Array
+    left_call: jax.Array  # The latest rewind went back from this call,
+    resumed_call: jax.Array  # to the weights of this one.
+    bad_calls: jax.Array  # In a row.
+    longest_stretch: jax.Array
+    moved: jax.Array  # Whether there is a point, and a step has been taken from it.
+    on_trial: jax.Array  # Whether it went back, and the next call will show who was to blame.
+    far: jax.Array  # Whether it went back from so far that a second update must finish that.
+    spoiled: jax.Array  # Whether a moment held a NaN or Inf, when they were last looked at.
+    points: jax.Array  # How many have been kept.
+    kept_call: jax.Array
+    kept_age: jax.Array  # In good calls.
+    kept_norm: jax.Array
+    largest_loss: jax.Array  # In size, of the points.
+    point: Any  # A `Point`.
+
+    @property
+    def pace(self) -> jax.Array:
+        return 1 / (1 + self.drag)
+
+    def patience(self, xp: Any = jnp) -> Any:
+        return xp.maximum(self.longest_stretch + _MARGIN, _PATIENCE)
+
+
+class Outcome(NamedTuple):
+    """What the guards made of one call."""
+
+    excused: jax.Array  # The caller refused it, which says nothing of the weights.
+    failed: jax.Array
+    sound: jax.Array  # A good micro-batch after a skipped step is neither of these two.
+    stepped: jax.Array
+    guard: SkipState  # That of the steps, afterwards.
+
+
+def choose_interval(rewind: Any) -> Any:
+    """The calls between good points, or None."""
+    if isinstance(rewind, bool | np.bool_ | None):
+        return EVERY if rewind else None
+    expected = "True, False, or the calls between good points, an integer of at least 2"
+    if not checks.is_traced(rewind):
+        calls = checks.real(rewind, "rewind", expected)
+        if calls.ndim or not (2 <= calls < 2**31 and float(calls).is_integer()):
+            raise ValueError(f"`rewind` must be {expected}; got {rewind}.")
+    return rewind
+
+
+def initial(plan: Plan, params: Any, own: Any) -> RewindState:
+    dtypes = dict.fromkeys(RewindState._fields[:-1], jnp.int32)
+    dtypes |= dict.fromkeys(["drag", "kept_norm", "largest_loss"], float)
+    dtypes |= dict.fromkeys(["moved", "on_trial", "far", "spoiled"], bool)
+    zeros = {field: jnp.zeros((), dtype) for field, dtype in dtypes.items()}
+    return RewindState(**zeros, point=point.blank(plan, params, own))
+
+
+class Rewind:
+    """One call, which the guard must skip if `void`.
+
+    The large arrays move only in branches, and in an order that lets XLA overwrite them:
+    `restore` before the optimizer, and `finish` after it.
+    """
+
+    def __init__(
+        self,
+        every: Any,
+        state: RewindState,
+        call: Call,
+        plan: Plan,
+        params: list[jax.Array],
+        loss: jax.Array | None,
+        asked: Any,
+    ):
+        self.state, self.point = state._replace(point=None), state.point
+        self.every, self.call, self.plan, self.params = as_float(every), call, plan, params
+        self.loss = lax.stop_gradient(as_float(0 if loss is None else loss))
+        asked = call.flag(asked, "rewind")
+        most = jnp.where(state.drag > 0, _RISE, _BLOWN) * as_float(state.largest_loss)
+        self.high = (most > 0) & (self.loss > most)
+        stuck = state.bad_calls >= state.patience()
+        self.begins = state.moved & (asked | (stuck & (2 * state.drag < _MOST_DRAG)))
+        self.back = self.begins | state.far
+        self.excused = asked | self.back
+        self.void = self.excused | state.spoiled | (stuck & self.high & state.moved)
+
+    def restore(self, own: Any) -> Any:
+        """The optimizer's state, with the point's floats if the run goes back."""
+        now, kept = point.floats(self.point, own), self.point.kept_state
+        new = rarely(self.begins, lambda: list(map(point.like, jax.tree.leaves(kept), now)), now)
+        return point.with_floats(own, new)
+
+    def finish(
+        self, steps: list[jax.Array], own: Any, outcome: Outcome
+    ) -> tuple[list[jax.Array], RewindState]:
+        """The updates of the plan's leaves, and the new state. `own` is from after the step."""
+        old = self.state
+        judged = ~(outcome.excused | self.excused)
+        rose = self.high & old.moved  # At the point itself, a high loss is the data's.
+        good, bad = judged & outcome.sound & ~rose, judged & (outcome.failed | rose)
+        due = good & outcome.stepped & self._is_due(outcome.guard)
+        spoiled, far = self._inspect(own, due | old.spoiled | self.begins)
+        keep = due & ~spoiled
+        kept = rarely(
+            keep, lambda: point.taken(self.point, self.plan, self.params, own), self.point
+        )
+
+        new = self._blame(old, good, bad, outcome.stepped)
+        new = self._note_point(new, keep, good, outcome)._replace(
+            watched_calls=optax.safe_increment(old.watched_calls),
+            spoiled=spoiled,
+            far=far & self.begins,
+        )
+        pairs = zip(steps, point.weights(kept, self.plan), self.params, strict=True)
+        updates = [_update(self.back, old.pace, *each) for each in pairs]
+        return updates, cast_like(new, old)._replace(point=kept)
+
+    def _is_due(self, guard: SkipState) -> jax.Array:
+        """A run whose norms shoot up gets no new point, until they have stayed up for long."""
+        state, norm = self.state, as_float(guard.last_norm)
+        intervals, kept = as_float(state.kept_age + 1) / self.every, as_float(state.kept_norm)
+        calm = (kept == 0) | (norm * _CALM**-intervals <= kept)
+        # The first point must not bring back a wild first gradient, which `stabilize` takes out.
+        began_wild = (guard.steps_seen <= restart.EARLY) & (restart.WILD * norm < kept)
+        return (state.points == 0) | began_wild | ((intervals >= 1) & calm)
+
+    def _inspect(self, own: Any, when: jax.Array) -> tuple[jax.Array, jax.Array]:
+        """Whether the moments are spoiled, and the point is far. Unless `when`, neither is."""
+
+        def look() -> tuple[jax.Array, jax.Array]:
+            kept = point.weights(self.point, self.plan)
+            return point.has_spoiled_moments(self.plan, own), point.is_far(kept, self.params)
+
+        spoiled, far = rarely(when, look, (jnp.array(False), jnp.array(False)))
+        return self.call.flag(spoiled, "rewind"), self.call.flag(far, "rewind")
+
+    def _blame(
+        self, state: RewindState, good: jax.Array, bad: jax.Array, stepped: jax.Array
+    ) -> RewindState:
+        """Going back halves the pace, unless the point fails too, and so it was the data."""
+        cleared = state.on_trial & (bad | (good & self.high))
+        drag = jnp.where(cleared, (state.drag - 1) / 2, state.drag)
+        drag = jnp.maximum(drag - jnp.where(good & stepped, 1 / _RECOVERY, 0), 0)
+        drag = jnp.where(self.begins, jnp.minimum(2 * drag + 1, _MOST_DRAG), drag)
+        # A stretch of data can end just as the run goes back. That must not happen at every epoch.
+        survived = jnp.where(
+            state.on_trial, jnp.minimum(state.bad_calls, _PATIENCE), state.bad_calls
+        )
+        return state._replace(
+            rewinds=count_if(state.rewinds, self.begins),
+            drag=drag,
+            left_call=jnp.where(self.begins, state.watched_calls, state.left_call),
+            resumed_call=jnp.where(self.begins, state.kept_call, state.resumed_call),
+            bad_calls=jnp.where(good, 0, count_if(state.bad_calls, bad)),
+            longest_stretch=jnp.maximum(state.longest_stretch, jnp.where(good, survived, 0)),
+            on_trial=self.begins | (state.on_trial & ~good & ~bad),
+        )
+
+    def _note_point(
+        self, state: RewindState, keep: jax.Array, good: jax.Array, outcome: Outcome
+    ) -> RewindState:
+        """The first step after going back shows the point's loss on the present data."""
+        points = count_if(state.points, keep)
+        at_point = keep | (outcome.stepped & ~state.moved)
+        loss = jnp.where(at_point, abs(self.loss), 0)
+        return state._replace(
+            points=points,
+            moved=(state.moved | (outcome.stepped & (points > 0))) & ~self.begins,
+            kept_call=jnp.where(keep, self.state.watched_calls, state.kept_call),
+            kept_age=jnp.where(keep | self.begins, 0, count_if(state.kept_age, good)),
+            kept_norm=jnp.where(keep, outcome.guard.last_norm, state.kept_norm),
+            largest_loss=jnp.maximum(as_float(state.largest_loss), loss),
+        )
+
+
+@jax.jit
+def _update(
+    back: jax.Array, pace: jax.Array, step: jax.Array, kept: jax.Array, weight: jax.Array
+) -> jax.Array:
+    """No update could take a NaN out of the weights again, so none gets in."""
+    home = (widen(kept) - widen(weight)).astype(step.dtype)
+    update = jnp.where(
+        back, home, (pace.astype(widen(step).dtype) * widen(step)).astype(step.dtype)
+    )
+    return jnp.where(jnp.isfinite(update), update, 0)
