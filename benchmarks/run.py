@@ -67,6 +67,7 @@ def cases() -> Iterator[Case]:
     ours = {"value": adamw(oc.clip(0.01))}
     yield Case("transformer 35M, Optax's clip", big, adamw(optax.clip(0.01)), ours)
     yield from guarded_cases()
+    yield from rewinding_cases()
     yield from whole_steps()
     for count in (13, 32, 128):
         shapes = trees.listed_flows(count)
@@ -98,6 +99,16 @@ def guarded_cases() -> Iterator[Case]:
                 ours["stabilize, brake"] = oc.stabilize(optimizer, **BRAKE)
                 ours["with_clipping, brake"] = oc.with_clipping(optimizer, 1.0, **BRAKE)
             yield Case(f"{title}, {name}", shapes, peer, ours, unclipped=optimizer, calls=calls)
+
+
+def rewinding_cases() -> Iterator[Case]:
+    """The peer is the same step without `rewind`. Fifty calls are timed, so one keeps a point."""
+    for name, step in (
+        ("with_clipping", functools.partial(oc.with_clipping, adamw(), 1.0)),
+        ("stabilize", functools.partial(oc.stabilize, adamw())),
+    ):
+        title = f"rewind 35M, {name} without it"
+        yield Case(title, trees.transformer(), step(), {name: step(rewind=True)}, calls=50)
 
 
 def whole_steps() -> Iterator[Case]:
@@ -139,6 +150,7 @@ def report(case: Case, results: dict[str, Result]) -> None:
             ratio(ours.compile, peer.compile),
             f"{ours.scratch / 1e6:.2f} / {peer.scratch / 1e6:.2f}",
             f"{ours.scratch / peer.scratch:.3f}" if peer.scratch else "",
+            f"{ours.state / 1e6:.0f} / {peer.state / 1e6:.0f}",
         )
 
 
@@ -160,7 +172,7 @@ def main(argv: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--only", default="", help='rows whose title has this text, or "grouping"')
     parser.add_argument(
-        "--rounds", type=int, default=40, help="timed steps; half as many whole ones"
+        "--rounds", type=int, default=40, help="timed steps; fewer of the long ones"
     )
     parser.add_argument("--compiles", type=int, default=5, help="timed compilations of each")
     args = parser.parse_args(argv)
@@ -171,6 +183,7 @@ def main(argv: list[str] | None = None) -> None:
     )
     header = ["Tree, peer", "Ours", "Step, ms", "÷ Optax", "÷ no clipping", "÷ PyTorch"]
     header += ["Compile, s", "÷ Optax", "Scratch MB, ours / Optax", "÷ Optax"]
+    header += ["State MB, ours / Optax"]
     row(*header)
     row(*["---"] * len(header))
     for case in cases():
@@ -178,7 +191,7 @@ def main(argv: list[str] | None = None) -> None:
             contenders = {"optax": case.peer, **case.ours} | (
                 {} if case.alone else {"none": case.unclipped}
             )
-            rounds = max(args.rounds // 2, 1) if case.loss else args.rounds
+            rounds = max(args.rounds // (2 if case.loss else 1 + case.calls // 10), 1)
             options = {"alone": case.alone, "rounds": rounds, "compiles": args.compiles}
             options |= {"calls": case.calls, "loss": case.loss}
             report(case, race(contenders, case.shapes, case.dtype, **options))

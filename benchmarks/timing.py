@@ -11,7 +11,7 @@ import jax
 import numpy as np
 import optax
 
-from trees import Shapes, fill
+from trees import Shapes, fill, outline
 
 
 @dataclasses.dataclass
@@ -19,6 +19,7 @@ class Result:
     step: list[float] = dataclasses.field(default_factory=list)  # Seconds, one for each round.
     compile: list[float] = dataclasses.field(default_factory=list)  # Tracing and lowering included.
     scratch: int = 0  # Bytes.
+    state: int = 0  # The same, of the optimizer's state.
 
 
 def _shuffled(names: list[str]) -> list[str]:
@@ -81,6 +82,9 @@ def race(
     """
     runners = {name: _runner(tx, shapes, dtype, alone, loss) for name, tx in contenders.items()}
     results = {name: Result() for name in contenders}
+    for name, tx in contenders.items():
+        state = jax.eval_shape(tx.init, outline(shapes))
+        results[name].state = sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(state))
     steps: dict[str, Callable[[], None]] = {}
     for _ in range(compiles):
         for name in _shuffled(list(runners)):

@@ -92,7 +92,9 @@ def batch_of_one() -> Task:
     return _digits(_zeros(64, 10), _linear, 1, 4000)
 
 
-def perceptron() -> Task:
+def perceptron(shift: int = 0) -> Task:
+    """`shift` renumbers the labels."""
+
     def init(key: jax.Array) -> list:
         shapes, draw = [(64, 32), (32, 32), (32, 10)], jax.nn.initializers.he_normal()
         return [
@@ -103,7 +105,7 @@ def perceptron() -> Task:
     def predict(layers: list, x: jax.Array) -> jax.Array:
         for layer in layers[:-1]:
             x = jax.nn.relu(_linear(layer, x))
-        return _linear(layers[-1], x)
+        return jnp.roll(_linear(layers[-1], x), shift, -1)
 
     return _digits(init, predict, BATCH, 400)
 

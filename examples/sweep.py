@@ -17,7 +17,7 @@ def complete(path: pathlib.Path, batches: list[list[dict]], run: Callable[..., d
 
     The jobs of a batch run in one process, where they can share compiled programs.
     """
-    saved = _load(path)
+    saved = load(path)
     left = [[job for job in batch if not _find(job, saved)] for batch in batches]
     if left := [batch for batch in left if batch]:
         path.parent.mkdir(parents=True, exist_ok=True)
@@ -27,11 +27,11 @@ def complete(path: pathlib.Path, batches: list[list[dict]], run: Callable[..., d
         with pool:
             work = pool.imap_unordered(functools.partial(_finish, path, run), left)
             list(tqdm(work, total=len(left)))
-        saved = _load(path)
+        saved = load(path)
     return [_find(job, saved) for batch in batches for job in batch]
 
 
-def _load(path: pathlib.Path) -> list[dict]:
+def load(path: pathlib.Path) -> list[dict]:
     lines = path.read_text().splitlines() if path.exists() else []
     return [json.loads(line) for line in lines if line.endswith("}")]  # One may be cut short.
 

@@ -57,10 +57,13 @@ def find(parts: list[Part]) -> list[Finding]:
     monitors, clippers = each("monitor"), each("clipper")
     spoiled = max((int(monitor["spoiled"][0]) for monitor in monitors), default=0)
     explained = None if blind_spot(parts) else spoiled
+    # Skips that have findings of their own.
+    told = sum(int(clipper["nonfinite_steps"].max()) for clipper in clippers if clipper.is_cap)
+    told += sum(int(rewind["count"][0]) for rewind in each("rewind"))
     checks = [
         map(_nonfinite, monitors),
         (_met_nonfinite(clipper) for clipper in clippers if clipper.is_cap or not spoiled),
-        (_skips(guard, explained) for guard in each("guard")),
+        (_skips(guard, explained, told) for guard in each("guard")),
         map(_went_back, each("rewind")),
         map(_braking, each("brake")),
         (_binding(clipper) for clipper in clippers if clipper.is_cap),
@@ -153,14 +156,14 @@ def _met_nonfinite(c: Part) -> Finding | None:
     return Finding((c.name, "nonfinite"), [f"{evidence}{_in(hit)}.", advice], hit)
 
 
-def _skips(g: Part, explained: int | None) -> Finding | None:
+def _skips(g: Part, explained: int | None, told: int) -> Finding | None:
     calls, dropped, skipped, steps, streak = (
         int(g[key][0]) for key in ("calls", "dropped", "skipped_steps", "steps", "consecutive")
     )
     refused = skipped - dropped
     most = 2 * dropped > calls or refused > steps
     stuck = streak >= _ENOUGH
-    if not (most or stuck or skipped > (explained or 0)):
+    if not (most or stuck or skipped > (explained or 0) + told):
         return None
     counts = []
     if refused:

@@ -19,7 +19,7 @@ from optaxclip._tree.floats import as_float, cast_like, widen
 from optaxclip._tree.plan import Plan
 
 EVERY = 50
-_PATIENCE = 10  # Bad calls in a row. With 5, a run that has NaN in a tenth of its batches rewinds.
+_PATIENCE = 10  # Bad calls in a row. Stray NaNs in a tenth of the batches would soon make five.
 _MARGIN = 3  # The patience is this much more than the longest stretch that the run has survived.
 _MOST_DRAG = 1023  # Ten halvings.
 _RECOVERY = 1000  # Steps, in which the drag falls by 1.
@@ -110,8 +110,9 @@ class Rewind:
         self.every, self.call, self.plan, self.params = as_float(every), call, plan, params
         self.loss = lax.stop_gradient(as_float(0 if loss is None else loss))
         asked = call.flag(asked, "rewind")
-        most = jnp.where(state.drag > 0, _RISE, _BLOWN) * as_float(state.largest_loss)
-        self.high = (most > 0) & (self.loss > most)
+        # A loss that starts near zero, as with sparse rewards, can rise by any factor.
+        usual = jnp.maximum(as_float(state.largest_loss), 1)
+        self.high = self.loss > jnp.where(state.drag > 0, _RISE, _BLOWN) * usual
         stuck = state.bad_calls >= state.patience()
         self.begins = state.moved & (asked | (stuck & (2 * state.drag < _MOST_DRAG)))
         self.back = self.begins | state.far

@@ -47,7 +47,7 @@ KINDS = {
     "braked": oc.with_clipping(optax.trace(0.5), 1.0, brake=True, accumulate=2),
     "stabilize_braked": oc.stabilize(optax.trace(0.5), brake=True, stacked="stack"),
     "rewinding": oc.with_clipping(optax.trace(0.5), 1.0, rewind=2, accumulate=2, exclude="stack"),
-    "stabilize_rewinding": oc.stabilize(optax.scale_by_adam(), brake=True, rewind=2),
+    "stabilize_rewinding": oc.stabilize(optax.trace(0.5), brake=True, rewind=2),
     "logging": oc.with_logging(oc.clip_by_global_norm(1.0)),
 }
 REPORTERS = KINDS | {

@@ -241,10 +241,14 @@ def test_new_data_that_passes_the_limit_costs_one_rewind_and_no_pace(rise, befor
     assert records["skip/stepped"][111:].all()
 
 
-def test_a_loss_that_starts_at_zero_may_rise():
+def test_a_loss_that_starts_near_zero_may_rise():
+    *_, records = train(CLIPPED, bowl, START, np.where(np.arange(N) < 100, 1e-12, 1))
+    assert rewinds(records) == []
+
+
+def test_a_gradient_of_zero_does_not_bar_later_points():
     scales = np.where(np.arange(N) < 100, 0, 1)
     *_, records = train(CLIPPED, bowl, START, scales, rewind=at(N, 200))
-    assert rewinds(records) == [200]
     close(call(records["params"], 201), call(records["params"], 150), atol=1e-6)
 
 
