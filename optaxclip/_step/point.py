@@ -9,6 +9,7 @@ from optaxclip._clip import clip_state
 from optaxclip._clip.clip_state import ClipState
 from optaxclip._clip.windows import Window
 from optaxclip._compat.stored import pickled_in
+from optaxclip._step.conditional import rarely
 from optaxclip._step.monitor import MonitorState
 from optaxclip._tree import mesh
 from optaxclip._tree.floats import cast_like, is_inexact, widen
@@ -73,38 +74,55 @@ def weights(point: Point, plan: Plan) -> list[jax.Array]:
     return [kept[leaf.path] for leaf in plan.chosen]
 
 
-def taken(point: Point, plan: Plan, params: list[jax.Array], own: Any) -> Point:
-    """`point` overwritten. `params` holds the plan's leaves."""
+def taken(point: Point, plan: Plan, params: list[jax.Array], own: Any, when: jax.Array) -> Point:
+    """`point`, overwritten if `when`. `params` holds the plan's leaves.
+
+    In one branch, the weights would wait for the new moments, and XLA would copy the old ones.
+    """
     given = {leaf.path: x for leaf, x in zip(plan.chosen, params, strict=True)}
     leaves = [given.get(path, old) for path, old in flatten(point.kept_weights) if not is_hole(old)]
-    leaves += [mesh.not_reduced(x) for x in floats(point, own)]
-    olds, structure = jax.tree.flatten(point)
-    return jax.tree.unflatten(structure, map(like, leaves, olds))
+    return Point(
+        _overwritten(point.kept_weights, leaves, when),
+        _overwritten(point.kept_state, [x for _, _, x in _floats(own)], when),
+    )
 
 
-def floats(point: Point, own: Any) -> list[jax.Array]:
-    """Those of `own` that `point` has a place for, in its order."""
-    found = [jnp.asarray(x) for _, _, x in _floats(own)]
-    if clip_state.outline(found) != clip_state.outline(jax.tree.leaves(point.kept_state)):
+def restored(point: Point, own: Any, when: jax.Array) -> Any:
+    """`own`, with the point's floats if `when`."""
+    floats = {position: jnp.asarray(x) for position, _, x in _floats(own)}
+    now, kept = list(floats.values()), jax.tree.leaves(point.kept_state)
+    if clip_state.outline(now) != clip_state.outline(kept):
         raise clip_state.foreign_state("its good point is that of another optimizer")
-    return found
-
-
-def with_floats(own: Any, new: list[jax.Array]) -> Any:
     leaves, structure = jax.tree.flatten(own, _is_opaque)
-    for (position, _, _), x in zip(_floats(own), new, strict=True):
+    for position, x in zip(floats, _overwritten(now, kept, when), strict=True):
         leaves[position] = x
     return jax.tree.unflatten(structure, leaves)
 
 
-def like(new: jax.Array, old: jax.Array) -> jax.Array:
-    """`new` with the dtype and sharding of `old`."""
-    new = mesh.sharded_like(cast_like(new, old), mesh.not_reduced(jnp.asarray(old)))
-    return mesh.reduced_like(new, old)
+def _overwritten(tree: Any, leaves: list[Any], when: jax.Array) -> Any:
+    """It keeps its dtypes and shardings."""
+
+    def like(new: Any, old: Any) -> jax.Array:
+        new, old = mesh.not_reduced(jnp.asarray(cast_like(new, old))), jnp.asarray(old)
+        return mesh.reduced_like(mesh.sharded_like(new, mesh.not_reduced(old)), old)
+
+    olds, structure = jax.tree.flatten(tree)
+    return jax.tree.unflatten(structure, rarely(when, lambda: list(map(like, leaves, olds)), olds))
 
 
-def has_spoiled_moments(plan: Plan, own: Any) -> jax.Array:
-    """On this device. A moment has a weight's path. Others, such as a best loss, may be inf."""
+def flaws(
+    point: Point, plan: Plan, params: list[jax.Array], own: Any, when: jax.Array
+) -> tuple[jax.Array, jax.Array]:
+    """On this device, whether a moment is spoiled, and the point far. False unless `when`."""
+
+    def look() -> tuple[jax.Array, jax.Array]:
+        return _has_spoiled_moments(plan, own), _is_far(weights(point, plan), params)
+
+    return rarely(when, look, (jnp.array(False), jnp.array(False)))
+
+
+def _has_spoiled_moments(plan: Plan, own: Any) -> jax.Array:
+    """A moment has a weight's path. Other floats, such as a best loss, may be inf."""
     paths = {leaf.path for leaf in plan.chosen}
 
     def is_moment(path: Path, x: Any) -> bool:
@@ -115,8 +133,8 @@ def has_spoiled_moments(plan: Plan, own: Any) -> jax.Array:
     return jnp.array([~jnp.isfinite(widen(x).sum()) for x in moments], bool).any()
 
 
-def is_far(kept: list[jax.Array], params: list[jax.Array]) -> jax.Array:
-    """Whether, on this device, the update that goes back would round much of the point away."""
+def _is_far(kept: list[jax.Array], params: list[jax.Array]) -> jax.Array:
+    """Whether the update that goes back would round much of the point away."""
 
     def largest(x: jax.Array) -> jax.Array:
         return abs(widen(x)).max(initial=0)

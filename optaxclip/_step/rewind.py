@@ -11,7 +11,6 @@ from jax import lax
 from optaxclip._clip.clip_state import count_if
 from optaxclip._compat.stored import pickled_in
 from optaxclip._step import point, restart
-from optaxclip._step.conditional import rarely
 from optaxclip._step.guard import SkipState
 from optaxclip._step.keywords import Call
 from optaxclip._tree import checks
@@ -43,7 +42,6 @@ class RewindState(NamedTuple):
     moved: jax.Array  # Whether there is a point, and a step has been taken from it.
     on_trial: jax.Array  # Whether it went back, and the next call will show who was to blame.
     far: jax.Array  # Whether it went back from so far that a second update must finish that.
-    spoiled: jax.Array  # Whether a moment held a NaN or Inf, when they were last looked at.
     points: jax.Array  # How many have been kept.
     kept_call: jax.Array
     kept_age: jax.Array  # In good calls.
@@ -84,16 +82,16 @@ def choose_interval(rewind: Any) -> Any:
 def initial(plan: Plan, params: Any, own: Any) -> RewindState:
     dtypes = dict.fromkeys(RewindState._fields[:-1], jnp.int32)
     dtypes |= dict.fromkeys(["drag", "kept_norm", "largest_loss"], float)
-    dtypes |= dict.fromkeys(["moved", "on_trial", "far", "spoiled"], bool)
+    dtypes |= dict.fromkeys(["moved", "on_trial", "far"], bool)
     zeros = {field: jnp.zeros((), dtype) for field, dtype in dtypes.items()}
     return RewindState(**zeros, point=point.blank(plan, params, own))
 
 
 class Rewind:
-    """One call, which the guard must skip if `void`.
+    """One call. The optimizer starts from the state `own`, and the guard must skip if `void`.
 
-    The large arrays move only in branches, and in an order that lets XLA overwrite them:
-    `restore` before the optimizer, and `finish` after it.
+    The large arrays move only in branches, and in an order that lets XLA overwrite them: the
+    floats are restored and checked, the optimizer runs, the weights are kept, and they are updated.
     """
 
     def __init__(
@@ -103,48 +101,42 @@ class Rewind:
         call: Call,
         plan: Plan,
         params: list[jax.Array],
+        own: Any,
         loss: jax.Array | None,
         asked: Any,
     ):
         self.state, self.point = state._replace(point=None), state.point
-        self.every, self.call, self.plan, self.params = as_float(every), call, plan, params
+        self.plan, self.params = plan, params
         self.loss = lax.stop_gradient(as_float(0 if loss is None else loss))
-        asked = call.flag(asked, "rewind")
         # A loss that starts near zero, as with sparse rewards, can rise by any factor.
         usual = jnp.maximum(as_float(state.largest_loss), 1)
-        self.high = self.loss > jnp.where(state.drag > 0, _RISE, _BLOWN) * usual
-        stuck = state.bad_calls >= state.patience()
+        high = self.loss > jnp.where(state.drag > 0, _RISE, _BLOWN) * usual
+        self.rose, self.high_at_point = high & state.moved, high & ~state.moved
+
+        asked, stuck = call.flag(asked, "rewind"), state.bad_calls >= state.patience()
         self.begins = state.moved & (asked | (stuck & (2 * state.drag < _MOST_DRAG)))
         self.back = self.begins | state.far
         self.excused = asked | self.back
-        self.void = self.excused | state.spoiled | (stuck & self.high & state.moved)
+        self.own = point.restored(self.point, own, self.begins)
 
-    def restore(self, own: Any) -> Any:
-        """The optimizer's state, with the point's floats if the run goes back."""
-        now, kept = point.floats(self.point, own), self.point.kept_state
-        new = rarely(self.begins, lambda: list(map(point.like, jax.tree.leaves(kept), now)), now)
-        return point.with_floats(own, new)
+        self.intervals = as_float(state.kept_age + 1) / as_float(every)
+        may_keep = (state.points == 0) | (self.intervals >= 1)
+        flaws = point.flaws(self.point, plan, params, self.own, may_keep | self.begins)
+        spoiled, self.far = (call.flag(x, "rewind") for x in flaws)
+        self.void = self.excused | spoiled | (stuck & self.rose)
 
     def finish(
         self, steps: list[jax.Array], own: Any, outcome: Outcome
     ) -> tuple[list[jax.Array], RewindState]:
         """The updates of the plan's leaves, and the new state. `own` is from after the step."""
-        old = self.state
-        judged = ~(outcome.excused | self.excused)
-        rose = self.high & old.moved  # At the point itself, a high loss is the data's.
-        good, bad = judged & outcome.sound & ~rose, judged & (outcome.failed | rose)
-        due = good & outcome.stepped & self._is_due(outcome.guard)
-        spoiled, far = self._inspect(own, due | old.spoiled | self.begins)
-        keep = due & ~spoiled
-        kept = rarely(
-            keep, lambda: point.taken(self.point, self.plan, self.params, own), self.point
-        )
+        old, judged = self.state, ~(outcome.excused | self.excused)
+        good, bad = judged & outcome.sound & ~self.rose, judged & (outcome.failed | self.rose)
+        keep = good & outcome.stepped & self._is_due(outcome.guard)
+        kept = point.taken(self.point, self.plan, self.params, own, keep)
 
         new = self._blame(old, good, bad, outcome.stepped)
         new = self._note_point(new, keep, good, outcome)._replace(
-            watched_calls=optax.safe_increment(old.watched_calls),
-            spoiled=spoiled,
-            far=far & self.begins,
+            watched_calls=optax.safe_increment(old.watched_calls), far=self.far & self.begins
         )
         pairs = zip(steps, point.weights(kept, self.plan), self.params, strict=True)
         updates = [_update(self.back, old.pace, *each) for each in pairs]
@@ -152,28 +144,17 @@ class Rewind:
 
     def _is_due(self, guard: SkipState) -> jax.Array:
         """A run whose norms shoot up gets no new point, until they have stayed up for long."""
-        state, norm = self.state, as_float(guard.last_norm)
-        intervals, kept = as_float(state.kept_age + 1) / self.every, as_float(state.kept_norm)
-        calm = (kept == 0) | (norm * _CALM**-intervals <= kept)
+        norm, kept = as_float(guard.last_norm), as_float(self.state.kept_norm)
+        calm = (kept == 0) | (norm * _CALM**-self.intervals <= kept)
         # The first point must not bring back a wild first gradient, which `stabilize` takes out.
         began_wild = (guard.steps_seen <= restart.EARLY) & (restart.WILD * norm < kept)
-        return (state.points == 0) | began_wild | ((intervals >= 1) & calm)
-
-    def _inspect(self, own: Any, when: jax.Array) -> tuple[jax.Array, jax.Array]:
-        """Whether the moments are spoiled, and the point is far. Unless `when`, neither is."""
-
-        def look() -> tuple[jax.Array, jax.Array]:
-            kept = point.weights(self.point, self.plan)
-            return point.has_spoiled_moments(self.plan, own), point.is_far(kept, self.params)
-
-        spoiled, far = rarely(when, look, (jnp.array(False), jnp.array(False)))
-        return self.call.flag(spoiled, "rewind"), self.call.flag(far, "rewind")
+        return (self.state.points == 0) | began_wild | ((self.intervals >= 1) & calm)
 
     def _blame(
         self, state: RewindState, good: jax.Array, bad: jax.Array, stepped: jax.Array
     ) -> RewindState:
         """Going back halves the pace, unless the point fails too, and so it was the data."""
-        cleared = state.on_trial & (bad | (good & self.high))
+        cleared = state.on_trial & (bad | (good & self.high_at_point))
         drag = jnp.where(cleared, (state.drag - 1) / 2, state.drag)
         drag = jnp.maximum(drag - jnp.where(good & stepped, 1 / _RECOVERY, 0), 0)
         drag = jnp.where(self.begins, jnp.minimum(2 * drag + 1, _MOST_DRAG), drag)

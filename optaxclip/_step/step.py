@@ -222,7 +222,7 @@ class Step:
         if given.params is None:
             raise ValueError("`rewind` copies the weights, so call update(grads, state, params).")
         weights = plan.take_params(given.params, plan.take(given.grads.given))
-        turn = Rewind(self.interval, kept, call, plan, weights, given.loss, asked)
+        turn = Rewind(self.interval, kept, call, plan, weights, self._own(old), given.loss, asked)
         start = self._taken_back(old, turn)
         updates, new = self._advance(given._replace(void=given.void | turn.void), start)
 
@@ -236,20 +236,24 @@ class Step:
             stepped=closed & ~refused,
             guard=steps,
         )
-        own = self.mover.split(steps.inner_state[1])[0]
-        paced, kept = turn.finish(plan.take(updates), own, outcome)
+        paced, kept = turn.finish(plan.take(updates), self._own(new), outcome)
         return plan.put(updates, paced), new, kept
 
     def _of_steps(self, guarded: SkipState) -> SkipState:
         """The guard that holds the optimizer."""
         return guarded if self.every == 1 else guarded.inner_state.inner_opt_state
 
+    def _own(self, guarded: SkipState) -> Any:
+        """The optimizer's state."""
+        self.guard.check(state := self._of_steps(guarded))
+        return self.mover.split(_pair(state.inner_state)[1])[0]
+
     def _taken_back(self, guarded: SkipState, turn: Rewind) -> SkipState:
         """Going back also drops an open window, whose gradients are of the abandoned weights."""
-        self.guard.check(state := self._of_steps(guarded))
-        clip, mover = _pair(state.inner_state)
-        own, *after = self.mover.split(mover)
-        state = state._replace(inner_state=(clip, self.mover.join(turn.restore(own), *after)))
+        state = self._of_steps(guarded)
+        clip, mover = state.inner_state
+        _, *after = self.mover.split(mover)
+        state = state._replace(inner_state=(clip, self.mover.join(turn.own, *after)))
         if self.every == 1:
             return state
         window = accumulate.emptied(guarded.inner_state, turn.back)
