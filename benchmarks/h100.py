@@ -50,6 +50,8 @@ STEPS = {
         optax.apply_if_finite(adamw(optax.clip_by_global_norm(1.0)), 5),
     ],
 }
+# It has branches, and its peer is our own step without it.
+REWINDING = [oc.with_clipping(adamw(), 1.0, rewind=x) for x in (True, False)]
 
 
 class Program(NamedTuple):
@@ -112,7 +114,7 @@ def main(argv: list[str] | None = None) -> None:
     row(*["---"] * len(header))
     for title in (title for title in TREES if only in title):
         for devices in (1, 8):
-            for name, pair in STEPS.items():
+            for name, pair in (STEPS | {"rewind, and without it": REWINDING}).items():
                 ours, peer = (program(tx, TREES[title], devices) for tx in pair)
                 row(
                     title,

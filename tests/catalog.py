@@ -97,7 +97,7 @@ def _braked(brake, specs=None):
 
 
 def _rewinding(rewind, specs=None):
-    return oc.with_clipping(optax.trace(0.1, False, jnp.float32), 1.0, rewind=rewind, specs=specs)
+    return oc.with_clipping(optax.identity(), 1.0, rewind=rewind, specs=specs)
 
 
 def _logged(max_norm, specs=None):

@@ -106,6 +106,31 @@ def stored_once(leaf: jax.Array, on_mesh: bool) -> jax.Array:
     return lax.platform_dependent(leaf, cpu=store, default=lambda x: x)
 
 
+@jax.custom_jvp
+@jax.jit
+def overwrite(when: jax.Array, new: list[jax.Array], old: list[jax.Array]) -> list[jax.Array]:
+    """`lax.cond(when, lambda: new, lambda: old)`. Buys a GPU three copies of the model.
+
+    On JAX 0.10.2 it copies what either branch returns, and on a mesh it also gathers that. A loop
+    of one round or none writes in place.
+    """
+    return lax.while_loop(lambda x: x[0], lambda x: (~x[0], new), (when, old))[1]
+
+
+@overwrite.defjvp
+def _overwrite_jvp(primals: Any, tangents: Any) -> Any:
+    slopes = [jnp.where(primals[0], *pair) for pair in zip(*tangents[1:], strict=True)]
+    return overwrite(*primals), slopes
+
+
+def kept_in_branch(result: jax.Array) -> jax.Array:
+    """`result`. Buys a GPU four passes over the model at every step, on JAX 0.10.2.
+
+    That backend rates a branch that only takes sums as cheap, and so always runs it.
+    """
+    return lax.optimization_barrier(result)
+
+
 def concatenate_to_sum(vectors: Sequence[jax.Array]) -> jax.Array:
     """`jnp.concatenate(vectors)`, kept as one array. Buys a right result, on every JAX.
 

@@ -28,8 +28,13 @@ _COSTLY = {
 }
 
 
-def update_if(go: jax.Array, update: Callable[[], tuple[Any, Any]], state: Any) -> tuple[Any, Any]:
-    """`update()` if `go`, and otherwise zero updates and `state` as it was."""
+def update_if(
+    go: jax.Array, update: Callable[[], tuple[Any, Any]], state: Any, *, branch: bool = False
+) -> tuple[Any, Any]:
+    """`update()` if `go`, and otherwise zero updates and `state` as it was.
+
+    `branch` is for work that is seldom due, and so should not be done in vain.
+    """
 
     def run() -> tuple[Any, Any]:
         updates, new_state = update()
@@ -38,21 +43,12 @@ def update_if(go: jax.Array, update: Callable[[], tuple[Any, Any]], state: Any) 
     if not checks.is_traced(go):
         new_state, updates = run() if go else _idle(jax.jit(run), state)
     # What is selected away may be NaN, which would set off jax_debug_nans.
-    elif (program := _Program(run)).is_cheap and not jax.debug_nans.value:
+    elif (program := _Program(run)).is_cheap and not (branch or jax.debug_nans.value):
         new_state, updates = _select(go, program, state)
     else:
         jitted = jax.jit(program.run)
         new_state, updates = lax.cond(go, jitted, lambda: _idle(jitted, state))
     return updates, new_state
-
-
-def rarely(go: jax.Array, new: Callable[[], Any], old: Any) -> Any:
-    """`new()` if `go`, and otherwise `old`, in a branch that costs nothing unless it is taken."""
-    if not checks.is_traced(go):
-        return new() if go else old
-    jitted = jax.jit(new)
-    old = jax.tree.map(versions.varying_like, old, jitted.eval_shape())
-    return lax.cond(go, lambda: jax.tree.map(versions.varying_like, jitted(), old), lambda: old)
 
 
 def tentatively(attempt: Callable[[], tuple[jax.Array, Any]]) -> tuple[jax.Array, Any]:

@@ -8,8 +8,9 @@ import jax.numpy as jnp
 from optaxclip._clip import clip_state
 from optaxclip._clip.clip_state import ClipState
 from optaxclip._clip.windows import Window
+from optaxclip._compat import versions, xla
 from optaxclip._compat.stored import pickled_in
-from optaxclip._step.conditional import rarely
+from optaxclip._step.conditional import update_if
 from optaxclip._step.monitor import MonitorState
 from optaxclip._tree import mesh
 from optaxclip._tree.floats import cast_like, is_inexact, widen
@@ -77,7 +78,7 @@ def weights(point: Point, plan: Plan) -> list[jax.Array]:
 def taken(point: Point, plan: Plan, params: list[jax.Array], own: Any, when: jax.Array) -> Point:
     """`point`, overwritten if `when`. `params` holds the plan's leaves.
 
-    In one branch, the weights would wait for the new moments, and XLA would copy the old ones.
+    In one move, the weights would wait for the new moments, and XLA would copy the old ones.
     """
     given = {leaf.path: x for leaf, x in zip(plan.chosen, params, strict=True)}
     leaves = [given.get(path, old) for path, old in flatten(point.kept_weights) if not is_hole(old)]
@@ -102,12 +103,16 @@ def restored(point: Point, own: Any, when: jax.Array) -> Any:
 def _overwritten(tree: Any, leaves: list[Any], when: jax.Array) -> Any:
     """It keeps its dtypes and shardings."""
 
-    def like(new: Any, old: Any) -> jax.Array:
+    def like(new: Any, old: Any) -> Any:
         new, old = mesh.not_reduced(jnp.asarray(cast_like(new, old))), jnp.asarray(old)
         return mesh.reduced_like(mesh.sharded_like(new, mesh.not_reduced(old)), old)
 
     olds, structure = jax.tree.flatten(tree)
-    return jax.tree.unflatten(structure, rarely(when, lambda: list(map(like, leaves, olds)), olds))
+    news = list(map(like, leaves, olds))
+    # Inside shard_map, a blank point does not vary between the devices yet.
+    olds = list(map(versions.varying_like, olds, news))
+    news = list(map(versions.varying_like, news, olds))
+    return jax.tree.unflatten(structure, xla.overwrite(when, news, olds))
 
 
 def flaws(
@@ -116,9 +121,10 @@ def flaws(
     """On this device, whether a moment is spoiled, and the point far. False unless `when`."""
 
     def look() -> tuple[jax.Array, jax.Array]:
-        return _has_spoiled_moments(plan, own), _is_far(weights(point, plan), params)
+        spoiled = _has_spoiled_moments(plan, own)
+        return xla.kept_in_branch(spoiled), _is_far(weights(point, plan), params)
 
-    return rarely(when, look, (jnp.array(False), jnp.array(False)))
+    return update_if(when, lambda: (look(), ()), (), branch=True)[0]
 
 
 def _has_spoiled_moments(plan: Plan, own: Any) -> jax.Array:

@@ -90,8 +90,8 @@ def initial(plan: Plan, params: Any, own: Any) -> RewindState:
 class Rewind:
     """One call. The optimizer starts from the state `own`, and the guard must skip if `void`.
 
-    The large arrays move only in branches, and in an order that lets XLA overwrite them: the
-    floats are restored and checked, the optimizer runs, the weights are kept, and they are updated.
+    The large arrays move only when they must, and in an order that lets XLA overwrite them:
+    restore and check the floats, run the optimizer, keep the weights, and then update them.
     """
 
     def __init__(
@@ -194,8 +194,7 @@ def _update(
     back: jax.Array, pace: jax.Array, step: jax.Array, kept: jax.Array, weight: jax.Array
 ) -> jax.Array:
     """No update could take a NaN out of the weights again, so none gets in."""
-    home = (widen(kept) - widen(weight)).astype(step.dtype)
-    update = jnp.where(
-        back, home, (pace.astype(widen(step).dtype) * widen(step)).astype(step.dtype)
-    )
+    wide = widen(step)
+    slowed = jnp.where(pace < 1, (pace.astype(wide.dtype) * wide).astype(step.dtype), step)
+    update = jnp.where(back, (widen(kept) - widen(weight)).astype(step.dtype), slowed)
     return jnp.where(jnp.isfinite(update), update, 0)

@@ -47,6 +47,21 @@ def a_gpu_stores_no_terms_of_its_columns():
     assert h100.program(ours, {"a": (2048, 1024), "b": (2048, 1152)}, 1).scratch < 2e6
 
 
+def a_gpu_keeps_its_good_point_in_place():
+    ours, shapes = h100.REWINDING[0], {"a": (2048, 1024), "b": (2048, 1152), "bias": (7,)}
+    assert h100.program(ours, shapes, 1).scratch < 2e6
+    assert h100.program(ours, shapes, 8).gathers == 0
+
+
+def a_gpu_checks_its_moments_in_a_branch():
+    program = h100.program(h100.REWINDING[0], {"a": (2048, 1024), "bias": (7,)}, 1)
+    assert program.branches == 4  # The other three move the point.
+
+
+def plain_overwrite(when, new, old):
+    return lax.cond(when, lambda: new, lambda: old)
+
+
 def plain_sums(x, scales, term, axes, devices):
     return jnp.stack([term(x, scale).sum(axes, keepdims=True) for scale in scales], -1)
 
@@ -127,6 +142,8 @@ TRICKS = [
     ("when_any", plain_when, runs_are_logged_together_and_only_when_due),
     ("after", lambda done, array: array, a_loop_that_drops_its_state_is_logged),
     ("stored_once", lambda leaf, on_mesh: leaf, the_cap_stores_one_copy),
+    ("overwrite", plain_overwrite, a_gpu_keeps_its_good_point_in_place),
+    ("kept_in_branch", lambda result: result, a_gpu_checks_its_moments_in_a_branch),
     ("concatenate_to_sum", jnp.concatenate, many_leaves_lose_no_precision),
     ("pick_each", lambda pick, indices: list(map(pick, indices)), groups_share_their_kernels),
     ("on_cpu", lambda special, general: general(), only_a_cpu_sums_in_float64),
