@@ -7,6 +7,7 @@ nav:
   - index.md
   - stabilize.md
   - brake.md
+  - rewind.md
   - blow-up.md
   - choosing.md
   - grouping.md

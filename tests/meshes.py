@@ -3,7 +3,10 @@
 import re
 
 import jax
+import pytest
 from jax.sharding import AxisType, NamedSharding
+
+old_pmap = pytest.mark.skipif(jax.__version_info__ < (0, 8), reason="pmap hides its axis")
 
 
 def make_mesh(kind, axis_type=AxisType.Auto):

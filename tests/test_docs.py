@@ -19,7 +19,8 @@ pytestmark = pytest.mark.usefixtures("standard_promotion")
 
 ROOT = pathlib.Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
-FURTHER = ("loops.md", "training-step.md")  # Their own tests run them, and go on from there.
+# Their own tests run them, and go on from there.
+FURTHER = ("loops.md", "rewind.md", "training-step.md")
 DOCTESTS = [
     test
     for module in pkgutil.walk_packages(oc.__path__, "optaxclip.")
@@ -67,6 +68,17 @@ def test_the_training_step_and_its_chunks(capsys):
     params, batch = random_like((3, 3), 1), random_like((7, 3), 2)
     each = [clip64(jax.grad(page["example_loss"])(params, x), 1.0) for x in batch]
     close(page["clipped_mean"](page["example_loss"], params, batch, 4), sum(each) / 7)
+
+
+def test_rewinding_to_a_checkpoint(capsys, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    fit = run_page(ROOT / "docs/rewind.md", capsys)["fit"]
+    # The eleventh step leaves the domain, so the newest checkpoint is itself bad.
+    run = fit(jnp.ones(()), [1.0] * 22, "at_the_edge", every=11)
+    close(run["params"], 0.95)
+    assert oc.metrics(run["state"])["skip/steps"] == 1
+    with pytest.raises(RuntimeError, match="stuck at any pace"):
+        fit(jnp.ones(()), ([1.0] * 2 + [jnp.nan] * 11) * 12, "hopeless")
 
 
 @pytest.mark.slow

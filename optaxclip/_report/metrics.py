@@ -21,7 +21,7 @@ _ALL_FIELDS = list(dict.fromkeys(field for fields in FIELDS.values() for field i
 def metrics(
     opt_state: Any, *, fields: str | Iterable[str] | None = None, groups: bool = True
 ) -> dict[str, jax.Array]:
-    """Finds every clipper, guard and monitor in an optimizer state, and gives their figures.
+    """Finds every clipper, guard, brake, rewind and monitor in a state, and gives their figures.
 
     Outside `jit` it fetches them in one go, and returns arrays on the CPU. Inside, each key that
     is returned adds to the compile time, so with hundreds of groups ask only for what you need.

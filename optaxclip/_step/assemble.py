@@ -63,8 +63,8 @@ def with_clipping(
             `brake/`, and takes `stacked` from the clipper.
         typical_loss: For the brake, in place of `value`: about the untrained model's loss. Give it
             if your loop hides the loss, or if that loss is near zero and says nothing of the task.
-        rewind: Whether to go back to earlier weights, at half the pace, after ten skipped calls in
-            a row. True keeps a good point every 50 calls, and a number is another interval. That
+        rewind: Whether to go back to earlier weights, at half the pace, after ten bad calls in a
+            row. True keeps a good point every 50 calls, and a number is another interval. That
             is one more copy of the weights and of the optimizer's state. `update` then needs
             `params`. It reports under `rewind/`.
         accumulate: How many good micro-batches to average for each step, or a schedule of that

@@ -129,7 +129,7 @@ class Step:
         if self.rewinds:
             updates, guarded, kept[0] = self._advance_or_rewind(given, call, guarded, kept[0])
         else:
-            if extra.get("rewind") is not None:
+            if (asked := extra.get("rewind")) is not None and asked is not False:
                 warnings.warn("This step cannot rewind. Build it with rewind=True.", stacklevel=2)
             updates, guarded = self._advance(given, guarded)
 

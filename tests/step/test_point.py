@@ -11,7 +11,7 @@ from jax.sharding import AxisType
 
 import optaxclip as oc
 from helpers import INF, close, f32, lowered_step, needs_fused_sums, same_bits, slow
-from meshes import collectives, make_mesh, on_shards, place
+from meshes import collectives, make_mesh, old_pmap, on_shards, place
 from stuck import START, at, both, bowl, call, clipped, rewinds, root, spoiled, train
 
 pytestmark = pytest.mark.usefixtures("standard_promotion")
@@ -190,6 +190,7 @@ def test_one_spoiled_shard_takes_all_devices_back(step, check_vma):
     assert expected[1] == 1
 
 
+@old_pmap
 def test_replicas_go_back_on_the_word_of_one():
     tx = clipped(ADAM, rewind=True, specs=P())
     step = jax.pmap(

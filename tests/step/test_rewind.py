@@ -53,7 +53,7 @@ def test_a_healthy_run_with_stray_nans_is_unchanged(step, options):
     (updates, state), (expected, _) = (
         run(step(adamw, rewind=x, **options), grads, START, value=scales) for x in (True, False)
     )
-    same_bits(updates, expected)
+    close(updates, expected, atol=1e-7)  # XLA may fuse a product and a sum in only one of them.
     assert oc.metrics(state)["rewind/count"] == 0 and oc.metrics(state)["rewind/pace"] == 1
 
 
@@ -350,3 +350,10 @@ def test_a_config_gives_the_interval(typed, point):
     else:
         _, state, _ = train(tx, bowl, START, np.ones(71), rewind=at(71, 70))
         assert f"to the weights of call {point}." in str(oc.report(state))
+
+
+def test_a_derivative_passes_through_the_point():
+    """Two steps lead to the point, two are thrown away, and one is at half the pace."""
+    tx = oc.with_clipping(optax.sgd(0.1), None, rewind=2)
+    slope = jax.grad(lambda w: train(tx, jnp.square, w, np.ones(6), rewind=at(6, 4))[0])(1.0)
+    close(slope, 0.8 * 0.8 * 0.9)

@@ -12,7 +12,7 @@ from jax import P
 
 import optaxclip as oc
 from helpers import NAN, close, f32, once, random_like, run, slow
-from meshes import collectives, make_mesh, on_shards, place
+from meshes import collectives, make_mesh, old_pmap, on_shards, place
 from optaxclip._compat.versions import make_varying
 
 
@@ -113,9 +113,6 @@ def unchecked(function):
         return function(*jax.tree.map(lambda x: x[0], args))[None]
 
     return on_shards(on_one, P("x"), P("x"), check_vma=False)
-
-
-old_pmap = pytest.mark.skipif(jax.__version_info__ < (0, 8), reason="pmap hides its axis")
 
 
 @pytest.mark.parametrize("spread", [pytest.param(by_pmap, marks=old_pmap), unchecked])
