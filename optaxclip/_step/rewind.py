@@ -17,7 +17,7 @@ from optaxclip._tree import checks
 from optaxclip._tree.floats import as_float, cast_like, widen
 from optaxclip._tree.plan import Plan
 
-EVERY = 50
+_EVERY = 50
 _PATIENCE = 10  # Bad calls in a row. Stray NaNs in a tenth of the batches would soon make five.
 _MARGIN = 3  # The patience is this much more than the longest stretch that the run has survived.
 _MOST_DRAG = 1023  # Ten halvings.
@@ -70,7 +70,7 @@ class Outcome(NamedTuple):
 def choose_interval(rewind: Any) -> Any:
     """The calls between good points, or None."""
     if isinstance(rewind, bool | np.bool_ | None):
-        return EVERY if rewind else None
+        return _EVERY if rewind else None
     expected = "True, False, or the calls between good points, an integer of at least 2"
     if not checks.is_traced(rewind):
         calls = checks.real(rewind, "rewind", expected)

@@ -83,10 +83,8 @@ class Step:
         self.monitor, self.revise = monitor, revise
         self.interval = rewind.choose_interval(rewinds)
         self.rewinds = self.interval is not None
-        known = [
-            *checks.STEP_KEYWORDS,
-            *filter(None, [weight_by, "rewind" if self.rewinds else ""]),
-        ]
+        optional = [weight_by, "rewind" if self.rewinds else None]
+        known = [*checks.STEP_KEYWORDS, *filter(None, optional)]
         self.check_spelling = spell_checker(known, mover.optimizer, clipper)
 
     def init(self, params: Any) -> Any:
