@@ -93,7 +93,7 @@ class Mover:
     def probed(self, moved: Moved) -> Moved:
         """Without a cap, tells lost updates by the smallest leaf, which a NaN rate also reaches.
 
-        To look at them all, a CPU would store them, and take twice as long.
+        To look at them all, a CPU would store them, and take over twice as long.
         """
         plan = self.options.plan(moved.updates)
         sizes = {i: size for i in plan.groups if (size := math.prod(plan.leaves[i].shape))}

@@ -57,7 +57,7 @@ class RewindState(NamedTuple):
         return xp.maximum(self.longest_stretch + _MARGIN, _PATIENCE)
 
 
-class Outcome(NamedTuple):
+class Ruling(NamedTuple):
     """What the guards made of one call."""
 
     excused: jax.Array  # The caller refused it, which says nothing of the weights.
@@ -126,16 +126,16 @@ class Rewind:
         self.void = self.excused | spoiled | (stuck & self.rose)
 
     def finish(
-        self, steps: list[jax.Array], own: Any, outcome: Outcome
+        self, steps: list[jax.Array], own: Any, ruling: Ruling
     ) -> tuple[list[jax.Array], RewindState]:
         """The updates of the plan's leaves, and the new state. `own` is from after the step."""
-        old, judged = self.state, ~(outcome.excused | self.excused)
-        good, bad = judged & outcome.sound & ~self.rose, judged & (outcome.failed | self.rose)
-        keep = good & outcome.stepped & self._is_due(outcome.guard)
+        old, judged = self.state, ~(ruling.excused | self.excused)
+        good, bad = judged & ruling.sound & ~self.rose, judged & (ruling.failed | self.rose)
+        keep = good & ruling.stepped & self._is_due(ruling.guard)
         kept = point.taken(self.point, self.plan, self.params, own, keep)
 
-        new = self._blame(old, good, bad, outcome.stepped)
-        new = self._note_point(new, keep, good, outcome)._replace(
+        new = self._blame(good, bad, ruling.stepped)
+        new = self._note_point(new, keep, good, ruling)._replace(
             watched_calls=optax.safe_increment(old.watched_calls), far=self.far & self.begins
         )
         pairs = zip(steps, point.weights(kept, self.plan), self.params, strict=True)
@@ -150,10 +150,9 @@ class Rewind:
         began_wild = (guard.steps_seen <= restart.EARLY) & (restart.WILD * norm < kept)
         return (self.state.points == 0) | began_wild | ((self.intervals >= 1) & calm)
 
-    def _blame(
-        self, state: RewindState, good: jax.Array, bad: jax.Array, stepped: jax.Array
-    ) -> RewindState:
+    def _blame(self, good: jax.Array, bad: jax.Array, stepped: jax.Array) -> RewindState:
         """Going back halves the pace, unless the point fails too, and so it was the data."""
+        state = self.state
         cleared = state.on_trial & (bad | (good & self.high_at_point))
         drag = jnp.where(cleared, (state.drag - 1) / 2, state.drag)
         drag = jnp.maximum(drag - jnp.where(good & stepped, 1 / _RECOVERY, 0), 0)
@@ -173,18 +172,18 @@ class Rewind:
         )
 
     def _note_point(
-        self, state: RewindState, keep: jax.Array, good: jax.Array, outcome: Outcome
+        self, state: RewindState, keep: jax.Array, good: jax.Array, ruling: Ruling
     ) -> RewindState:
         """The first step after going back shows the point's loss on the present data."""
         points = count_if(state.points, keep)
-        at_point = keep | (outcome.stepped & ~state.moved)
+        at_point = keep | (ruling.stepped & ~state.moved)
         loss = jnp.where(at_point, abs(self.loss), 0)
         return state._replace(
             points=points,
-            moved=(state.moved | (outcome.stepped & (points > 0))) & ~self.begins,
+            moved=(state.moved | (ruling.stepped & (points > 0))) & ~self.begins,
             kept_call=jnp.where(keep, self.state.watched_calls, state.kept_call),
             kept_age=jnp.where(keep | self.begins, 0, count_if(state.kept_age, good)),
-            kept_norm=jnp.where(keep, outcome.guard.last_norm, state.kept_norm),
+            kept_norm=jnp.where(keep, ruling.guard.last_norm, state.kept_norm),
             largest_loss=jnp.maximum(as_float(state.largest_loss), loss),
         )
 

@@ -32,7 +32,7 @@ from optaxclip._step.guard import (
 from optaxclip._step.keywords import Call, checked_scale, spell_checker
 from optaxclip._step.monitor import Monitor, MonitorState
 from optaxclip._step.mover import Mover
-from optaxclip._step.rewind import Outcome, Rewind, RewindState
+from optaxclip._step.rewind import Rewind, RewindState, Ruling
 from optaxclip._step.risk import Risk
 from optaxclip._tree import checks
 from optaxclip._tree.floats import as_float
@@ -227,14 +227,14 @@ class Step:
         steps = self._of_steps(new)
         closed = steps.steps_seen != self._of_steps(old).steps_seen
         dropped, refused = new.consecutive_skips > 0, steps.consecutive_skips > 0
-        outcome = Outcome(
+        ruling = Ruling(
             excused=given.void | (given.weight == 0),
             failed=dropped | (closed & refused),
             sound=~dropped & ~refused,
             stepped=closed & ~refused,
             guard=steps,
         )
-        paced, kept = turn.finish(plan.take(updates), self._own(new), outcome)
+        paced, kept = turn.finish(plan.take(updates), self._own(new), ruling)
         return plan.put(updates, paced), new, kept
 
     def _of_steps(self, guarded: SkipState) -> SkipState:
