@@ -3,6 +3,10 @@
 import importlib.metadata
 import importlib.resources
 import importlib.util
+import pathlib
+import subprocess
+import sys
+import tempfile
 
 import jax
 import jax.numpy as jnp
@@ -20,4 +24,10 @@ tx = oc.with_clipping(optax.sgd(1.0), oc.clip_by_subtree_norm(1.0, per="flows_*"
 updates, state = jax.jit(tx.update)(grads, tx.init(grads))
 assert jnp.allclose(updates["flows_0"], jnp.array([-0.6, -0.8]))
 assert oc.metrics(state)["clip/norm_before/flows_0"] == 5
-print("The installed package clips.")
+
+with tempfile.TemporaryDirectory() as folder:
+    (pathlib.Path(folder) / "_METADATA").touch()
+    command = [sys.executable, "-I", "-m", "optaxclip", folder]
+    done = subprocess.run(command, capture_output=True, text=True)
+assert done.returncode == 2 and "optaxclip[checkpoints]" in done.stderr, done
+print("The installed package clips, and its command names the extra that it lacks.")

@@ -254,6 +254,13 @@ CATALOG = {
         reports_norms=False,
         remembers=True,
     ),
+    "journal": Entry(
+        "monitor",
+        {"journal": True, "stacked": "stack"},
+        limits=False,
+        reports_norms=False,
+        remembers=True,
+    ),
     "with_logging": Entry(
         "with_logging", {"max_norm": 1.0}, _logged, calls_host=True, remembers=True
     ),

@@ -200,7 +200,8 @@ def when_any(flag: jax.Array, act: Callable[..., jax.Array], *args: Any) -> jax.
 def after(done: jax.Array, array: jax.Array) -> jax.Array:
     """`array`, which cannot be had without `done`, a flag that is always true.
 
-    Buys a right result: every JAX drops a pure callback whose result nothing needs.
+    Buys a right result: every JAX drops a pure callback whose result nothing needs. On JAX 0.10.2
+    it also buys a copy of the weights, which XLA makes if their update need not wait for a reader.
     """
     return jnp.where(done, array, jnp.zeros_like(array))
 

@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+import itertools
+from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from optaxclip._report.findings import SPIKE, likeliest_first, number, source_of_spike
+from optaxclip._report.findings.blame import likeliest_first, source_of_spike
+from optaxclip._report.findings.run import number
 from optaxclip._report.records import History
+from optaxclip._step.journal import SPIKE
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -16,6 +19,9 @@ if TYPE_CHECKING:
 _BLUE, _ORANGE, _RED = "#2166ac", "#e08214", "#d7191c"
 _RUNS = [_BLUE, "#1b9e77", "#7570b3", "#66a61e", "#17becf", "#8c564b", "#e377c2", "#7f7f7f"]
 _SPOILED = (0.84, 0.1, 0.11, 1)
+_STILL_SPOILED = (0.85, 0.85, 0.85, 1)
+_PURPLE = "#762a83"
+_HOTTEST = 1e4  # Of a heat map's scale, so that a blow-up leaves the rest its colours.
 _ROWS, _COLUMNS = 100, 200  # Of a heat map at most, so that a cell covers several pixels.
 
 
@@ -28,12 +34,19 @@ class Norms(NamedTuple):
     unseen: Any  # Skips of which no record has the norm.
     limits: Any = None
     clipped: Any = None
+    peaks: Any = None  # The largest norm since the record before, where that was far larger.
 
     @classmethod
     def of(cls, values: Any) -> Norms:
         one = (len(values), 1, values.shape[-1])
         spoiled = np.ma.filled(~np.isfinite(values), False)
         return cls(values, spoiled, np.ma.masked_all(one), np.zeros(one, bool))
+
+
+class Mark(NamedTuple):
+    step: int
+    kind: str
+    group: str = ""
 
 
 def _positive(values: Any) -> Any:
@@ -56,6 +69,8 @@ def norms(history: History, given: Norms, axes: Axes) -> None:
     if given.clipped is not None:
         cut = np.ma.masked_where(~given.clipped, shown).max(axis=1)
         _points(history, axes, cut, "any clipped" if many else "clipped", ".", _ORANGE, 3)
+    if given.peaks is not None:
+        _points(history, axes, _positive(given.peaks).max(axis=1), "peak", "^", _ORANGE, 5)
     skipped, spoiled = _positive(given.skipped[:, 0]), given.spoiled.any(axis=1)
     _points(history, axes, skipped, "skipped", "v", "black", 5)
     # A skipped call may have no norm that the scale can show: zero, or none on record.
@@ -78,6 +93,34 @@ def loss(history: History, axes: Axes) -> None:
         else:
             axes.set_yscale("symlog", linthresh=usual)
     _finish(axes, "loss")
+
+
+def pace(history: History, lines: dict[str, Any], axes: Axes) -> None:
+    for (label, rows), color in zip(lines.items(), itertools.cycle([_BLUE, _PURPLE])):
+        first, *_ = axes.plot(history.steps, _positive(rows).T, color=color, lw=1)
+        first.set_label(label)
+    axes.set_yscale("log")
+    _finish(axes, "factor")
+    axes.set_ylim(min(axes.get_ylim()[0], 0.1), 1.5)
+
+
+def marks(history: History, given: list[Mark], column: Sequence[Axes]) -> None:
+    """A line through every panel. Lines that are close together share a caption."""
+    close, captions = (history.steps[-1] - history.steps[0]) / 6, dict[int, list[str]]()
+    for step, kind, group in given:
+        color = _PURPLE if kind == "rewind" else "gray"
+        for axes in column:
+            axes.axvline(step, color=color, linestyle=":", lw=1.2, zorder=1.5, label=f"_{kind}")
+        place = next((x for x in captions if step - x < close), step)
+        captions.setdefault(place, []).append(f"{step}: {kind} {_short(group, 18)}".strip())
+    for step, lines in captions.items():
+        text = "\n".join(lines if len(lines) <= 4 else [*lines[:3], f"and {len(lines) - 3} more"])
+        style: dict[str, Any] = {"textcoords": "offset points", "fontsize": 7.5, "va": "bottom"}
+        column[0].annotate(text, (step, 1), (0, 19), column[0].get_xaxis_transform(), **style)
+
+
+def _short(name: str, most: int) -> str:
+    return name if len(name) <= most else f"…{name[1 - most :]}"
 
 
 def _runs(history: History, axes: Axes, rows: Any, label: str) -> None:
@@ -133,27 +176,31 @@ def heat_map(history: History, given: Norms, groups: list[str], axes: Axes) -> N
     steps = history.steps
     gap = (steps[-1] - steps[0]) / (len(steps) - 1) if len(steps) > 1 else 1
     edges = np.r_[steps[columns], steps[-1] + gap] - gap / 2, np.r_[rows, len(groups)] - 0.5
-    scale: dict[str, Any] = {"norm": "log", "vmin": 0.5, "vmax": max(factors.max(), SPIKE)}
+    hottest = np.clip(factors.max(), SPIKE, _HOTTEST)
+    scale: dict[str, Any] = {"norm": "log", "vmin": 0.5, "vmax": hottest}
     image = axes.pcolorfast(*edges, _positive(cells(factors)), cmap="viridis", **scale)
-    axes.pcolorfast(*edges, cells(given.spoiled)[..., None] * np.array(_SPOILED))
+    spoiled = cells(given.spoiled)[..., None]
+    still = np.pad(spoiled, ((0, 0), (1, 0), (0, 0)))[:, :-1]
+    axes.pcolorfast(*edges, spoiled * np.where(still, _STILL_SPOILED, _SPOILED))
     axes.set_ylim(edges[1][-1], edges[1][0])
     bar = axes.inset_axes((1.02, 0, 0.025, 1))
-    label = "norm over its group's median\n(red: not finite; white: zero or skipped)"
+    label = "norm over its group's median\n(red, then grey: not finite; white: zero or skipped)"
     axes.figure.colorbar(image, cax=bar).set_label(label, fontsize=8)
     bar.tick_params(which="both", labelsize=8)
     ticks = _starts(len(groups), 24)
     names = [groups[tick] for tick in ticks]
-    axes.set_yticks(ticks, [x if len(x) <= 32 else f"…{x[-31:]}" for x in names], fontsize=7)
+    axes.set_yticks(ticks, [_short(name, 32) for name in names], fontsize=7)
 
     captions = []
     for letter, (group, run, step, what) in zip(
         "AB", _events(given, factors, groups), strict=False
     ):
         spot = steps[step], groups.index(group)
-        axes.plot(*spot, "o", markersize=13, markerfacecolor="none", color="white")
-        side = -16 if 2 * step > len(steps) else 9
-        axes.annotate(letter, spot, (side, -4), textcoords="offset points", color="white")
-        captions.append(f"{letter}: at {history.place(run, step)}, {group} {what}")
+        for color, width in (("black", 3), ("white", 1.2)):
+            axes.plot(*spot, "o", markersize=13, markerfacecolor="none", color=color, mew=width)
+        side, box = -20 if 2 * step > len(steps) else 12, {"color": "white", "pad": 1}
+        axes.annotate(letter, spot, (side, -4), textcoords="offset points", bbox=box)
+        captions.append(f"{letter}: at {history.place(run, step)}, {what}")
     axes.set_title("\n".join(captions), loc="left", fontsize=9)
 
 
@@ -165,14 +212,21 @@ def _events(given: Norms, factors: Any, groups: list[str]) -> Iterator[tuple[str
     surprise = np.where(settled, factors, factors / SPIKE)
     if surprise.max() >= SPIKE:
         run, _, step = map(int, np.unravel_index(surprise.argmax(), surprise.shape))
-        (group, *others), _ = source_of_spike(groups, surprise[run, :, step], alive[run])
+        (group, *others), has_source = source_of_spike(groups, surprise[run, :, step], alive[run])
         factor = number(factors[run, groups.index(group), step])
-        yield group, run, step, f"is {factor} times its median{_more(others, 'spike')}"
+        text = f"{group} is {factor} times its median{_more(others, 'spike')}"
+        yield (
+            group,
+            run,
+            step,
+            text if has_source else f"all groups spike, to {factor} times at most",
+        )
     if given.spoiled.any():
         step, run = np.argwhere(given.spoiled.any(axis=1).T)[0]
         bad, names = given.spoiled[run, :, step], np.array(groups, object)
-        group, *others = likeliest_first(list(names[bad]), names[~bad & alive[run]])
-        yield group, run, step, f"is not finite{_more(others, 'are not')}"
+        group, *others = likeliest_first(list(names[bad]), sound := names[~bad & alive[run]])
+        text = f"{group} is not finite{_more(others, 'are not')}"
+        yield group, run, step, text if len(sound) else "no group is finite"
 
 
 def _more(others: list[str], verb: str) -> str:

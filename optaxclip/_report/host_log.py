@@ -16,8 +16,8 @@ from optaxclip._clip import clip_state
 from optaxclip._compat import xla
 from optaxclip._report import readings
 from optaxclip._report.metrics import figures
-from optaxclip._report.readings import LoggingState
-from optaxclip._report.report import report
+from optaxclip._report.readings import PEAK, LoggingState, Reading
+from optaxclip._report.report import Case
 from optaxclip._tree import checks, floats
 
 
@@ -37,7 +37,8 @@ def with_logging(
             and the values are NumPy's. Under `vmap` it is called once, and they have an axis of
             runs. Under `pmap` or `shard_map` it is called for each device. It should not raise. By
             default, the `report` is printed whenever it has a new finding.
-        every: How many calls of `update` lie between two logs.
+        every: How many calls of `update` lie between two logs. So that none is missed, a journal or
+            a clipper with a window, as `stabilize` has, also logs its largest norm as `peak`.
 
     Examples:
         >>> tx = oc.clip_by_global_norm(1.0)
@@ -59,7 +60,7 @@ def with_logging(
         if log is None:
             printer.show(step, states)
         else:
-            log(step, figures(states))
+            log(step, figures([_with_peak(x, period) for x in readings.read(states)]))
         return np.True_
 
     @jax.jit
@@ -86,6 +87,14 @@ def with_logging(
     return optax.GradientTransformationExtraArgs(init, update)
 
 
+def _with_peak(reading: Reading, calls: int) -> Reading:
+    """With the largest of that many recent norms, if it keeps any."""
+    if (recent := reading.details.get("recent")) is None:
+        return reading
+    peak = recent.reshape(*recent.shape[:-1], len(reading.groups), -1)[..., :calls].max(-1)
+    return reading._replace(fields=reading.fields | {PEAK: peak})
+
+
 class _Printer:
     """Prints a report when it holds an event that this run has not yet printed."""
 
@@ -98,7 +107,7 @@ class _Printer:
     def show(self, step: int, states: list[Any]) -> None:
         if step < self._step:  # A compiled loop starts again without calling `init`.
             self.forget()
-        found = report(states)
+        found = Case(states).report()
         if found._events - self._told or not (states or self._step):
             print(f"optaxclip: {found}\n", flush=True)
         self._step, self._told = step, self._told | found._events

@@ -10,12 +10,13 @@ import jax
 import numpy as np
 
 from optaxclip._compat import xla
-from optaxclip._report.readings import FIELDS, Reading, read
+from optaxclip._report.readings import FIELDS, PEAK, Reading, read
 from optaxclip._tree import checks
 from optaxclip._tree.paths import natural_order
 from optaxclip._tree.plan import WHOLE
 
 _ALL_FIELDS = list(dict.fromkeys(field for fields in FIELDS.values() for field in fields))
+_IN_STATES = [field for field in _ALL_FIELDS if field != PEAK]
 
 
 def metrics(
@@ -44,15 +45,15 @@ def metrics(
     """
     wanted = list(fields) if isinstance(fields, Iterable) and not isinstance(fields, str) else None
     if wanted is None:
-        wanted = _ALL_FIELDS if fields is None else [str(fields)]
+        wanted = _IN_STATES if fields is None else [str(fields)]
     for field in wanted:
-        checks.choice(field, "fields", _ALL_FIELDS)
+        checks.choice(field, "fields", _IN_STATES)
     checks.choice(groups, "groups", (True, False))
-    return figures(opt_state, wanted, groups, _cpu_arrays)
+    return figures(read(opt_state, for_metrics=True), wanted, groups, _cpu_arrays)
 
 
 def figures(
-    opt_state: Any,
+    readings: list[Reading],
     wanted: Container[str] = _ALL_FIELDS,
     groups: bool = True,
     split: Callable[[np.ndarray], list[Any]] = list,
@@ -65,7 +66,7 @@ def figures(
 
     return {
         spell(reading.name, field, group): value
-        for reading in read(opt_state)
+        for reading in readings
         if reading.groups == [WHOLE] or (reading.groups and groups)
         for field, column in reading.fields.items()
         if field in wanted

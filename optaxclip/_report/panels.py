@@ -3,15 +3,15 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
 from optaxclip._report import drawing
-from optaxclip._report.drawing import Norms
+from optaxclip._report.drawing import Mark, Norms
 from optaxclip._report.metrics import spell
-from optaxclip._report.readings import Reading
+from optaxclip._report.readings import FIELDS, PEAK, Reading
 from optaxclip._report.records import History
 from optaxclip._tree.plan import WHOLE
 
@@ -28,7 +28,7 @@ class Panel(NamedTuple):
 
 
 def choose(history: History) -> list[Panel]:
-    """In the order of the step: loss, monitors, guards, gradient clippers, caps."""
+    """In the order of the step: loss, monitors, guards, gradient clippers, pace, caps."""
 
     def each(role: str) -> list[Reading]:
         return [reading for reading in history.readings if reading.role == role]
@@ -36,17 +36,22 @@ def choose(history: History) -> list[Panel]:
     guards = {guard.name: _of_guard(history, guard) for guard in each("guard")}
     held = np.any([history.series(guard, "skipped") == 1 for guard in each("guard")], axis=0)
     panels = [x for m in each("monitor") for x in _split(history, m, _of_monitor(history, m))]
-    later: list[Panel] = []
+    clips: list[Panel] = []
+    caps: list[Panel] = []
     hosted = False
-    for clipper in sorted(each("clipper"), key=lambda reading: reading.is_cap):
+    for clipper in each("clipper"):
+        limit = history.series(clipper, "limit")
+        is_cap = clipper.is_cap(np.inf if limit is None else limit)
         norms = _of_clipper(history, clipper, held)
         # A guard's norm is that of the whole gradient, so only such a panel can show it.
-        if len(guards) == 1 and clipper.groups == [WHOLE] and not (clipper.is_cap or hosted):
+        if len(guards) == 1 and clipper.groups == [WHOLE] and not (is_cap or hosted):
             (guard,) = guards.values()
             norms, hosted = norms._replace(skipped=guard.skipped, unseen=guard.unseen), True
             if guard.spoiled.any():
                 norms = norms._replace(spoiled=norms.spoiled | guard.spoiled)
-        later += _split(history, clipper, norms)
+        what = ": the optimizer's step, and its cap" if is_cap else ""
+        (caps if is_cap else clips).extend(_split(history, clipper, norms, what))
+    later = [*clips, *_of_pace(history, [*each("brake"), *each("rewind")], held), *caps]
     for name, guard in guards.items():
         if not hosted and (guard.skipped.count() or guard.unseen.any() or not (panels or later)):
             panels.append(Panel(name, functools.partial(drawing.norms, history, guard)))
@@ -55,9 +60,31 @@ def choose(history: History) -> list[Panel]:
     return panels + later
 
 
-def _split(history: History, reading: Reading, norms: Norms) -> Iterator[Panel]:
+def marks(history: History, findings: Sequence[Any]) -> list[Mark]:
+    """What goes across all panels: each rewind, and each finding of a report that has a call."""
+    counts = [history.series(x, "count") for x in history.readings if x.role == "rewind"]
+    rose = [_rose(count).any(axis=(0, 1)) for count in counts if count is not None]
+    found = [Mark(step, "rewind") for own in rose for step in history.steps[own]]
+    for x in findings:
+        if x.call is not None and x.call <= history.steps[-1] and not (rose and x.kind == "rewind"):
+            found.append(Mark(x.call, x.kind, *x.groups[:1]))
+    return sorted(found)
+
+
+def _of_pace(history: History, readings: list[Reading], held: np.ndarray) -> Iterator[Panel]:
+    """On a skipped step, the brake still shows the one before."""
+    lines = {}
+    for reading in readings:
+        values = history.series(reading, field := FIELDS[reading.role][0])
+        stale = np.broadcast_to(held & (reading.role == "brake"), values.shape)
+        lines[spell(reading.name, field)] = np.ma.masked_array(values, stale)[:, 0]
+    if lines:
+        title = f"{' and '.join(x.name for x in readings)}: what is left of the optimizer's step"
+        yield Panel(title, functools.partial(drawing.pace, history, lines), 1.6)
+
+
+def _split(history: History, reading: Reading, norms: Norms, what: str = "") -> Iterator[Panel]:
     name, groups = reading.name, reading.groups
-    what = ": the optimizer's step, and its cap" if reading.is_cap else ""
     if len(groups) > _MOST_PANELS:
         yield Panel(
             f"{name}: {len(groups)} groups{what}", functools.partial(drawing.norms, history, norms)
@@ -98,9 +125,9 @@ def _of_guard(history: History, guard: Reading) -> Norms:
 
 def _of_clipper(history: History, clipper: Reading, held: np.ndarray) -> Norms:
     """A clipper behind a guard never sees a skipped step, and still shows the one before."""
-    before, after, limit, bad = (
+    before, after, limit, bad, peak = (
         history.series(clipper, field)
-        for field in ("norm_before", "norm_after", "limit", "nonfinite_steps")
+        for field in ("norm_before", "norm_after", "limit", "nonfinite_steps", PEAK)
     )
     previous = np.pad(before, ((0, 0), (0, 0), (1, 0)))[..., :-1]
     stale = np.broadcast_to(held & (before == previous).all(axis=1, keepdims=True), before.shape)
@@ -109,4 +136,5 @@ def _of_clipper(history: History, clipper: Reading, held: np.ndarray) -> Norms:
         spoiled=norms.spoiled | _rose(bad),
         limits=None if limit is None else np.ma.masked_array(limit, stale),
         clipped=None if after is None else (after < before) & ~stale,
+        peaks=None if peak is None else np.ma.masked_where(~(peak > 2 * before), peak),
     )

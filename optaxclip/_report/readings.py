@@ -14,26 +14,29 @@ import optax
 
 from optaxclip._clip.clip_state import ClipState, add_counts, group_names, stored_name
 from optaxclip._clip.elementwise import ClipByValueState
+from optaxclip._clip.windows import Window
 from optaxclip._compat.stored import pickled_in
 from optaxclip._methods.qk import QKClipState
 from optaxclip._methods.spam import SpamState
 from optaxclip._methods.update_ratio import UpdateRatioState
-from optaxclip._step.accumulate import AccumulateState, Accumulator, WeightedState
+from optaxclip._step.accumulate import AccumulateState, Accumulator
 from optaxclip._step.brake import BrakeState
 from optaxclip._step.guard import SkipState
+from optaxclip._step.journal import RECENT, JournalState
 from optaxclip._step.monitor import MonitorState
 from optaxclip._step.rewind import RewindState
 from optaxclip._tree import checks
 from optaxclip._tree.paths import flatten, unboxed
 from optaxclip._tree.plan import WHOLE
 
-Role = Literal["clipper", "guard", "monitor", "brake", "rewind"]
+Role = Literal["clipper", "guard", "monitor", "journal", "brake", "rewind", "accumulator"]
 
+PEAK = "peak"  # A field that only a log has.
 # The fields that become metrics. Among metric keys, a role is known by the first of its fields.
 FIELDS: dict[Role, tuple[str, ...]] = {
     "clipper": (
         *("norm_before", "norm_after", "limit", "clip_rate"),
-        *("nonfinite_steps", "scale", "ratio"),
+        *("nonfinite_steps", "scale", "ratio", PEAK),
     ),
     "guard": (
         *("skipped_steps", "skipped", "consecutive", "norm"),
@@ -50,20 +53,22 @@ class Reading(NamedTuple):
 
     role: Role
     name: str
-    groups: list[str]  # In natural order. A guard, a brake or a rewind has only `WHOLE`.
+    groups: list[str]  # In natural order. Only a clipper or a monitor has others than `WHOLE`.
     fields: dict[str, Any]
     details: Any = None  # What only `report` reads: a dict like `fields`.
 
-    @property
-    def is_cap(self) -> bool:
-        """Whether it limits the optimizer's update. Without a limit, only its name says so."""
-        return self.role == "clipper" and ("ratio" in self.fields or self.name == "update")
+    def is_cap(self, limit: Any) -> bool:
+        """Whether it sees the optimizer's update. Of one with no `limit`, only its name says so."""
+        unlimited = self.name == "update" and not np.any(np.isfinite(limit) & (limit > 0))
+        return self.role == "clipper" and ("ratio" in self.fields or unlimited)
 
 
 def trim_clipper(state: ClipState) -> tuple[ClipState, Any]:
     """Like the other trimmers: the small part that is read, and the state that it wraps."""
-    is_cap = isinstance(state.rule_state, UpdateRatioState)
-    return state if is_cap else state._replace(rule_state=None), ()
+    kept = state.rule_state if isinstance(state.rule_state, UpdateRatioState | Window) else None
+    if isinstance(kept := unboxed(kept), Window) and kept.recent.shape[-1] > RECENT:
+        kept = kept._replace(recent=kept.recent[..., :RECENT])
+    return state._replace(rule_state=kept), ()
 
 
 def read_clipper(state: ClipState, xp: Any) -> Reading:
@@ -77,10 +82,13 @@ def read_clipper(state: ClipState, xp: Any) -> Reading:
         "nonfinite_steps": state.nonfinite_steps,
         "scale": xp.where(same, 1, after) / xp.where(same | (after == 0), 1, before),
     }
-    if state.rule_state is not None:
-        fields["ratio"] = before / xp.where(before == 0, 1, state.rule_state.floored_norm)
     details = {"steps": add_counts(state.finite_steps, state.nonfinite_steps, xp)}
     details["rated_steps"] = add_counts(state.finite_steps, state.partial_steps(xp), xp)
+    if isinstance(state.rule_state, UpdateRatioState):
+        fields["ratio"] = before / xp.where(before == 0, 1, state.rule_state.floored_norm)
+        details["weight_norm"] = state.rule_state.weight_norm
+    elif state.rule_state is not None:
+        details["recent"] = _end_to_end(state.rule_state.recent)
     return Reading("clipper", stored_name(state.prefix), group_names(state), fields, details)
 
 
@@ -89,7 +97,8 @@ def trim_guard(state: SkipState) -> tuple[SkipState, Any]:
     if isinstance(inside, Accumulator):
         guard, wrapped = trim_guard(inside.inner_opt_state)
         window, inside = inside._replace(acc_grads=None, inner_opt_state=guard), wrapped
-    return state._replace(history=None, inner_state=window), inside
+    history = state.history and state.history._replace(recent=None)  # type: ignore[arg-type]
+    return state._replace(history=history, inner_state=window), inside
 
 
 def read_guard(state: SkipState, xp: Any) -> Reading:
@@ -114,6 +123,8 @@ def read_guard(state: SkipState, xp: Any) -> Reading:
         "micro_step": micro_step,
     }
     details = {"calls": outer.steps_seen, "dropped": totals[:-1].sum(0, xp.int32)}
+    details["judges"] = xp.full_like(totals[0], inner.history is not None)
+    details["windows"], details["dropped_last"] = inner.steps_seen, streaks[:-1].sum(0, xp.int32)
     return _whole("guard", stored_name(inner.prefix), fields, details)
 
 
@@ -133,6 +144,23 @@ def read_monitor(state: MonitorState, xp: Any) -> Reading:
     return Reading("monitor", stored_name(state.prefix), group_names(state), fields, details)
 
 
+def read_journal(state: JournalState, xp: Any) -> Reading:
+    """That of its monitor comes next."""
+    tables = {key: getattr(state, key) for key in ("event_groups", "course_means", "course_counts")}
+    details = {key: x for key, x in state._asdict().items() if hasattr(x, "shape")}
+    details |= {key: _end_to_end(x) for key, x in tables.items()}
+    details["recent"], details["losses"] = (state.latest.recent[..., row, :] for row in (0, 1))
+    return Reading("journal", "journal", [WHOLE], {}, details | {"filled": state.latest.filled})
+
+
+def read_accumulator(state: optax.MultiStepsState, xp: Any) -> Reading:
+    return _whole("accumulator", "accumulator", {}, {"steps": state.gradient_step})
+
+
+def trim_accumulator(state: optax.MultiStepsState) -> tuple[optax.MultiStepsState, Any]:
+    return optax.MultiStepsState(None, state.gradient_step, None, None), state.inner_opt_state
+
+
 def read_brake(state: BrakeState, xp: Any) -> Reading:
     steps = state.brake_steps
     fields = {"factor": xp.where(steps > 0, state.last_factor, 1), "risk": state.last_risk}
@@ -144,6 +172,7 @@ def read_rewind(state: RewindState, xp: Any) -> Reading:
     stuck = (state.bad_calls > state.patience(xp)).astype(xp.int32)
     fields = {"count": state.rewinds, "pace": state.pace, "stuck": stuck}
     details = {"left_call": state.left_call, "resumed_call": state.resumed_call}
+    details["calls"] = state.watched_calls
     return _whole("rewind", "rewind", fields, details)
 
 
@@ -151,6 +180,11 @@ def _whole(role: Role, name: str, fields: dict[str, Any], details: dict[str, Any
     """Of scalars, as the one group."""
     fields, details = ({key: x[key][..., None] for key in x} for x in (fields, details))
     return Reading(role, name, [WHOLE], fields, details)
+
+
+def _end_to_end(table: Any) -> Any:
+    """Its rows on one axis, since all others are of runs."""
+    return table.reshape(*table.shape[:-2], table.shape[-2] * table.shape[-1])
 
 
 @pickled_in("_inspect.kinds")
@@ -172,28 +206,32 @@ KINDS: dict[type, Kind] = {
     SpamState: Kind("spam_steps"),
     QKClipState: Kind("qk_steps"),
     MonitorState: Kind("spike_factor", None, read_monitor),
+    JournalState: Kind(
+        "event_kinds",
+        "monitor_state",
+        read_journal,
+        lambda x: (x._replace(monitor_state=None), x.monitor_state),
+    ),
     BrakeState: Kind("brake_steps", None, read_brake),
     RewindState: Kind("longest_stretch", None, read_rewind, lambda x: (x._replace(point=None), ())),
     SkipState: Kind("consecutive_skips", "inner_state", read_guard, trim_guard),
-    AccumulateState: Kind("mini_step", "inner_opt_state"),  # Also the fields of optax.MultiSteps.
+    AccumulateState: Kind("mini_step", "inner_opt_state"),  # First, so upgrades take both for it.
+    optax.MultiStepsState: Kind("mini_step", "inner_opt_state", read_accumulator, trim_accumulator),
     LoggingState: Kind("logged_calls", "inner_state"),
     optax.ApplyIfFiniteState: Kind("total_notfinite", "inner_state"),
 }
 _READERS = {state: kind.reader for state, kind in KINDS.items() if kind.reader}
-_BY_FIELDS = {
-    frozenset(state._fields): state  # type: ignore[attr-defined]
-    for state in (*_READERS, AccumulateState, WeightedState, UpdateRatioState)
-}
+_MARKERS = {KINDS[state].marker for state in _READERS if state is not optax.MultiStepsState}
 
 
 def extract(opt_state: Any) -> list[Any]:
     """Each clipper, guard and monitor, less all that is not read. It reads as `opt_state` does."""
-    markers, found = {KINDS[state].marker for state in _READERS}, []
+    found = []
     for path, node in flatten(opt_state, lambda x: type(x) in _READERS):
         if type(node) in _READERS:
             own, wrapped = KINDS[type(node)].trimmer(node)
             found += [unboxed(own), *extract(wrapped)]
-        elif markers.intersection(path[-2:]):
+        elif _MARKERS.intersection(path[-2:]):
             raise TypeError(
                 "`opt_state` holds a clipper's arrays without its names. Pass the state itself "
                 "(optimizer.opt_state in NNX), and restore checkpoints into tx.init(params)."
@@ -201,27 +239,23 @@ def extract(opt_state: Any) -> list[Any]:
     return found
 
 
-def revive(tree: Any) -> Any:
-    """Gives our states their types back, in a checkpoint that was restored without a target."""
+def _for_metrics(states: list[Any]) -> list[Any]:
+    """Without the recent norms, which only a report or a log reads."""
 
-    def is_ours(node: Any) -> bool:
-        return isinstance(node, dict) and frozenset(node) in _BY_FIELDS
+    def trimmed(state: Any) -> Any:
+        has_window = isinstance(getattr(state, "rule_state", None), Window)
+        return state._replace(rule_state=None) if has_window else state
 
-    def typed(node: Any) -> Any:
-        if not is_ours(node):
-            return node
-        return _BY_FIELDS[frozenset(node)](**{key: revive(node[key]) for key in node})
-
-    return jax.tree.map(typed, tree, is_leaf=is_ours)
+    return [trimmed(x) for x in states if not isinstance(x, JournalState | optax.MultiStepsState)]
 
 
-def read(opt_state: Any) -> list[Reading]:
+def read(opt_state: Any, *, for_metrics: bool = False) -> list[Reading]:
     """A reading of each, in the order of the tree and under names that differ.
 
     They hold NumPy arrays, fetched together, unless the state is traced or partly on other hosts.
     """
-    states = extract(opt_state)
-    xp: Any = np if all(map(_is_at_hand, jax.tree.leaves(states))) else jnp
+    states = _for_metrics(extract(opt_state)) if for_metrics else extract(opt_state)
+    xp: Any = np if all(map(is_at_hand, jax.tree.leaves(states))) else jnp
     # Copies, which outlive a donated state.
     states = jax.tree.map(xp.array, jax.device_get(states) if xp is np else states)
     with np.errstate(all="ignore"):
@@ -237,7 +271,7 @@ def read(opt_state: Any) -> list[Reading]:
     return list(named.values())
 
 
-def _is_at_hand(leaf: Any) -> bool:
+def is_at_hand(leaf: Any) -> bool:
     if checks.is_traced(leaf):
         return False
     return not isinstance(leaf, jax.Array) or leaf.is_fully_addressable or leaf.is_fully_replicated

@@ -32,6 +32,7 @@ class History:
         self.steps = np.arange(count) if steps is None else np.asarray(steps)
         if self.steps.shape != (count,) or not (np.diff(self.steps) > 0).all():
             raise ValueError(f"`steps` must be {count} rising numbers, one for each record.")
+        self.last_step = self.steps[-1]
         self.loss: Any = None
         if isinstance(loss, str):
             if loss not in keys:
@@ -41,13 +42,26 @@ class History:
             values = np.asarray(jax.device_get(loss), float)
             by_record = isinstance(loss, list | tuple) and not self._stacked
             self.loss = self._by_run(np.moveaxis(values, 0, -1) if by_record else values, "`loss`")
+        self.steps = self.steps[: self._worth_drawing()]
+        self.loss = self.loss if self.loss is None else self.loss[:, : len(self.steps)]
+
+    def _worth_drawing(self) -> int:
+        """How many records. A long end that is not finite would squeeze what led up to it."""
+        norms = [self.series(x, field) for x in self.readings for field in ("norm", "norm_before")]
+        spoiled = [~np.isfinite(x).all(axis=1) for x in norms if x is not None]
+        is_lost = np.any(spoiled or [np.zeros((1, 1), bool)], axis=0).all(axis=0)
+        if is_lost.all() or not is_lost[-1]:
+            return len(self.steps)
+        sound = np.flatnonzero(~is_lost)[-1] + 1
+        shown = max(1.25 * sound, sound + 5)
+        return int(shown) if 1.5 * shown < len(self.steps) else len(self.steps)
 
     def series(self, reading: Reading, field: str) -> Any:
         """Runs by groups by steps, or None without that field. A missing key shows as NaN."""
         if field not in reading.fields:
             return None
         columns = [self._by_run(self._column(key), key) for key in reading.fields[field]]
-        return np.stack(columns, axis=1)
+        return np.stack(columns, axis=1)[..., : len(self.steps)]
 
     def place(self, run: int, step: int) -> str:
         """Where an event is, in words."""

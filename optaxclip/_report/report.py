@@ -3,19 +3,32 @@
 from __future__ import annotations
 
 import dataclasses
+import os
+import pathlib
 from typing import Any
 
 import jax
 import numpy as np
 
-from optaxclip._report.findings import Finding, Part, blind_spot, find, slowed_share
-from optaxclip._report.readings import read, revive
+from optaxclip._report import arrays, checkpoints
+from optaxclip._report.findings.run import Harm, Kind, Note, Part, Run, counted
+from optaxclip._report.findings.verdict import blind_spots, find, last_good_call
+from optaxclip._report.readings import KINDS, read
+from optaxclip._report.revival import revive
 from optaxclip._tree.paths import abridge
 
 _MOST_FINDINGS = 6  # On the page.
 _NOTHING = "This state holds no clipper, guard or monitor that keeps figures."
 
-Run = tuple[int, ...]  # Its index on the leading axes that `vmap` or `pmap` gave the state.
+Index = tuple[int, ...]  # Of a run, on the leading axes that `vmap` or `pmap` gave the state.
+
+
+class Finding(str):
+    """Its evidence and what to try, as text. `Report` describes the attributes."""
+
+    kind: Kind
+    call: int | None
+    groups: tuple[str, ...]
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
@@ -23,15 +36,19 @@ class Report:
     """What `report` found. It prints as a page of plain text, whose wording may change.
 
     Attributes:
-        findings: What is wrong, the gravest first, each with its evidence and what to try. A
-            healthy run has none.
+        findings: What is wrong, the gravest first. A healthy run has none. Each is a `str` with the
+            evidence and what to try. It also has a `kind`, such as `"spike"` or `"loss"`, the
+            `call` at which it began or None, and the `groups` at fault.
         suspects: The groups at fault, the likeliest first.
+        last_good_call: The latest call before the gravest trouble began. None if there is no
+            trouble, if it was there from the start, or if the state cannot tell.
     """
 
-    findings: tuple[str, ...]
+    findings: tuple[Finding, ...]
     suspects: tuple[str, ...]
     _page: str
     _events: frozenset[Any]
+    last_good_call: int | None = None
 
     def __repr__(self) -> str:
         return self._page
@@ -40,12 +57,17 @@ class Report:
 def report(opt_state: Any) -> Report:
     """Says what went wrong in a run, from its optimizer state alone. Call it outside `jit`.
 
-    It finds NaNs, spikes, skipped steps, dead groups, and limits that nearly always bind. To name
-    the layer and the call it needs a `monitor`, as `stabilize` has. Calls count from 0.
+    To name the layer and the call it needs a `monitor`, as `stabilize` has. To tell that the loss
+    rose it needs that monitor's `journal`, as a step with `brake` or `rewind` has. Calls count from
+    0. In a shell, `python -m optaxclip PATH` prints the same.
 
     Args:
-        opt_state: Any tree that holds the state, live or restored. Under `vmap`, each finding
-            names its run.
+        opt_state: Any tree that holds the state, live or restored, and perhaps the weights. Or the
+            path of an Orbax checkpoint, of a file of Flax's bytes, or of a folder of these, whose
+            latest is read. Under `vmap`, each finding names its run.
+
+    Raises:
+        ValueError: If there is no state of this package in it, or the checkpoint cannot be read.
 
     Examples:
         >>> params = {"a": jnp.ones(2), "b": jnp.ones(2)}
@@ -56,81 +78,139 @@ def report(opt_state: Any) -> Report:
         >>> print(oc.report(state).findings[0].splitlines()[0])
         At call 2, the gradient had its first NaN or Inf in b.
     """
-    runs = _runs(revive(opt_state))
-    # Runs that agree, as the replicas under pmap do, share a finding.
-    shared: dict[str, tuple[Finding, list[Run]]] = {}
-    for run, parts in runs.items():
-        for finding in find(parts):
-            shared.setdefault("\n".join(finding.lines), (finding, []))[1].append(run)
-    ranked = sorted(shared.items(), key=lambda item: item[1][0].rank)
-    findings = tuple(_whose(own, len(runs)) + text for text, (_, own) in ranked)
-    events = frozenset((run, finding.event) for _, (finding, own) in ranked for run in own)
-    sure_first = sorted((finding for _, (finding, _) in ranked), key=lambda x: x.vague)
-    suspects = tuple(dict.fromkeys(x for finding in sure_first for x in finding.suspects if x))
-
-    blocks = [_counts(list(runs.values())), *findings[:_MOST_FINDINGS]]
-    if len(findings) > _MOST_FINDINGS:
-        blocks.append(f"{len(findings) - _MOST_FINDINGS} more are in `findings`.")
-    if suspects:
-        blocks.append(f"Suspects: {abridge(suspects, 3)}")
-    if not findings:
-        blocks.append("No findings.")
-    if unknown := next(filter(None, map(blind_spot, runs.values())), None):
-        blocks.append(unknown)
-    return Report(findings, suspects, "\n\n".join(blocks), events)
+    if isinstance(opt_state, str | os.PathLike):
+        return Case.at(checkpoints.find(pathlib.Path(opt_state))[0]).report()
+    return Case.of(opt_state, "`opt_state`").report()
 
 
-def _runs(opt_state: Any) -> dict[Run, list[Part]]:
-    readings = [reading for reading in read(opt_state) if reading.groups]
+class Case:
+    """The runs of one state, and what is found in each."""
+
+    def __init__(self, tree: Any):
+        self.runs = _runs(tree)
+        self.notes = {index: find(run) for index, run in self.runs.items()}
+        self.calls = max(run.calls for run in self.runs.values())
+        self.harm = min((x.harm for own in self.notes.values() for x in own), default=None)
+        gravest = (i for i, own in self.notes.items() if own and own[0].harm is self.harm)
+        calls = (last_good_call(self.runs[index], self.notes[index]) for index in gravest)
+        self.last_good_call = min((call for call in calls if call is not None), default=None)
+
+    @classmethod
+    def of(cls, tree: Any, name: str) -> Case:
+        tree = revive(tree)
+        found = map(type, jax.tree.leaves(tree, _is_ours))
+        if not any(x.__module__.startswith("optaxclip.") for x in found):
+            raise ValueError(
+                f"{name} holds no state of optaxclip's. It needs that of an optimizer that has "
+                "oc.stabilize, oc.with_clipping, oc.monitor() or one of the clippers."
+            )
+        return cls(tree)
+
+    @classmethod
+    def at(cls, path: pathlib.Path, *, arrays: bool = True) -> Case:
+        return cls.of(checkpoints.load(path, arrays=arrays), str(path))
+
+    def report(self) -> Report:
+        # Runs that agree share a finding.
+        shared: dict[tuple[str, ...], tuple[Note, list[Index]]] = {}
+        for index, notes in self.notes.items():
+            for note in notes:
+                shared.setdefault((*note.evidence, *note.advice), (note, []))[1].append(index)
+        ranked = sorted(shared.values(), key=lambda x: (x[0].harm, x[0].kind == "spike"))
+        worded = [(_whose(own, len(self.runs)), note) for note, own in ranked]
+        suspects = tuple(dict.fromkeys(x for note, _ in ranked for x in note.groups if x))
+
+        blocks, said = [_counts(list(self.runs.values()))], set[str]()
+        for whose, note in worded[:_MOST_FINDINGS]:
+            advice = [line for line in note.advice if line not in said]
+            blocks.append(whose + "\n".join([*note.evidence, *advice]))
+            said.update(advice)
+        if (more := len(worded) - _MOST_FINDINGS) > 0:
+            blocks.append(f"And {counted(more, 'more finding')}.")
+        if suspects:
+            blocks.append(f"Suspects: {abridge(suspects, 3)}")
+        if self.harm is Harm.LOST and self.last_good_call is not None:
+            blocks.append(f"The last good call was {self.last_good_call}.")
+        if not worded and blocks != [_NOTHING]:
+            blocks.append("No findings.")
+        blocks += next(filter(None, map(blind_spots, self.runs.values())), [])
+        events = frozenset((i, *_identity(x)) for i, own in self.notes.items() for x in own)
+        findings = tuple(_finding(*each) for each in worded)
+        return Report(findings, suspects, "\n\n".join(blocks), events, self.last_good_call)
+
+
+def _is_ours(node: Any) -> bool:
+    return type(node) in KINDS and type(node).__module__.startswith("optaxclip.")
+
+
+def _identity(note: Note) -> tuple[Any, ...]:
+    """What stays the same while a finding's counts go up, and its estimated call moves."""
+    is_event = note.harm is Harm.PASSED
+    return note.kind, note.harm, note.call if is_event else None
+
+
+def _finding(whose: str, note: Note) -> Finding:
+    finding = Finding(whose + "\n".join([*note.evidence, *note.advice]))
+    finding.kind, finding.call = note.kind, note.call
+    finding.groups = tuple(filter(None, note.groups))
+    return finding
+
+
+def _runs(tree: Any) -> dict[Index, Run]:
+    """Replicas, as under `pmap`, are one run."""
+    readings = [reading for reading in read(tree) if reading.groups]
     figures = [reading.fields | reading.details for reading in readings]
     if not all(isinstance(x, np.ndarray) for x in jax.tree.leaves(figures)):
         raise TypeError(
             "`opt_state` is traced, or partly on other hosts. Call report outside jit, on a state "
             "that this host holds whole, or wrap the optimizer in oc.with_logging."
         )
+    spoiled = arrays.inspect(tree, {y for x in readings if x.role == "monitor" for y in x.groups})
     lead = np.broadcast_shapes(*(x.shape[:-1] for x in jax.tree.leaves(figures)))
     figures = jax.tree.map(lambda x: np.broadcast_to(x, lead + x.shape[-1:]), figures)
-    return {
-        run: [
-            Part(reading, {key: x[run] for key, x in own.items()})
-            for reading, own in zip(readings, figures, strict=True)
-        ]
-        for run in np.ndindex(lead)
-    }
+    by_run = {index: jax.tree.map(lambda x, i=index: x[i], figures) for index in np.ndindex(lead)}
+    different = {b"".join(x.tobytes() for x in jax.tree.leaves(own)) for own in by_run.values()}
+    if len(lead) == len(different) == 1:
+        by_run = {(): next(iter(by_run.values()))}
+    return {index: Run(list(map(Part, readings, own)), spoiled) for index, own in by_run.items()}
 
 
-def _whose(runs: list[Run], total: int) -> str:
+def _whose(runs: list[Index], total: int) -> str:
     if runs == [()]:
         return ""
-    if len(runs) == total > 1:
+    if len(runs) == total:
         return "All runs: "
     names = [str(run[0] if len(run) == 1 else run) for run in runs]
     return f"Run{'s' * (len(runs) > 1)} {abridge(names)}: "
 
 
-def _counts(runs: list[list[Part]]) -> str:
+def _counts(runs: list[Run]) -> str:
     """One line. With several runs, each figure is their range."""
 
-    def span(values: list[Any], style: str = ",") -> str:
-        return " to ".join(dict.fromkeys(f"{x:{style}}" for x in (min(values), max(values))))
+    def span(values: list[Any], noun: str = "", style: str = ",") -> str:
+        low, high = (f"{x:{style}}" for x in (min(values), max(values)))
+        return f"{low} to " * (low != high) + (counted(max(values), noun) if noun else high)
 
-    said = []
-    alike = list(zip(*runs, strict=True))
-    guarded = any(parts[0].role == "guard" for parts in alike)
-    for parts in alike:
+    first, said = runs[0], []
+    if first.guards or first.monitors:
+        said.append(span([max(x.calls, x.guarded or 0) for x in runs], "call"))
+    for parts in zip(*(run.parts for run in runs), strict=True):
         role, name = parts[0].role, parts[0].name
         if role == "guard":
-            keys = ("calls", "steps", "skipped_steps")
-            calls, steps, skipped = (span([x[key][0] for x in parts]) for key in keys)
-            said.append(f"{calls} calls, {steps} steps, {skipped} skipped")
+            steps = span([x.count("steps") for x in parts], "step")
+            text = f"{steps}, {span([x.count('skipped_steps') for x in parts])} skipped"
+            if parts[0].count("calls") < first.calls:
+                said.append(f"since `{name}` joined, {text}")
+            else:
+                said[-1] += f", {text}"
         elif role == "clipper":
-            share = span([x["clip_rate"].mean() for x in parts], ".0%")
-            steps = span([x["steps"][0] for x in parts])
-            said.append(f"`{name}` cut {share} of {'' if guarded else f'{steps} '}steps")
+            share = span([x["clip_rate"].mean() for x in parts], style=".0%")
+            steps = "steps" if first.guards else span([x.count("steps") for x in parts], "step")
+            what = "the cap shortened" if parts[0].is_cap else f"`{name}` clipped"
+            said.append(f"{what} {share} of {steps}")
         elif role == "brake":
-            said.append(f"`{name}` slowed {span([slowed_share(x) for x in parts], '.0%')} of steps")
+            shares = [x.count("slowed_steps") / max(x.count("steps"), 1) for x in parts]
+            said.append(f"the brake slowed {span(shares, style='.0%')} of steps")
         elif role == "rewind":
-            said.append(f"rewinds: {span([x['count'][0] for x in parts])}")
-        elif not guarded:
-            said.append(f"{span([x['calls'][0] for x in parts])} calls")
+            said.append(span([x.count("count") for x in parts], "rewind"))
     return f"{len(runs)} runs: " * (len(runs) > 1) + "; ".join(said) + "." if said else _NOTHING

@@ -10,11 +10,12 @@ from jax.typing import ArrayLike
 
 from optaxclip._settings import by_name
 from optaxclip._step.accumulate import Every
-from optaxclip._step.brake import choose_brake
+from optaxclip._step.brake import Brake, choose_brake
 from optaxclip._step.guard import Guard
 from optaxclip._step.monitor import Monitor
 from optaxclip._step.monitor import monitor as make_monitor
 from optaxclip._step.mover import Mover
+from optaxclip._step.rewind import choose_interval
 from optaxclip._step.step import Step
 from optaxclip._tree import checks
 from optaxclip._tree.grouping import Options
@@ -77,8 +78,9 @@ def with_clipping(
             `skip_bad_steps`.
         exclude: Leaves that are frozen or are not gradients. They are not unscaled, watched or
             accumulated. The clipper sees zeros there, and the optimizer the latest value.
-        monitor: An `oc.monitor(...)`, or True for a quiet one on each leaf. It sees every call,
-            skipped ones too, so that `report` can name the layer and the call.
+        monitor: An `oc.monitor(...)`, or True for a quiet one on each leaf, which has a journal if
+            there is a brake or a rewind. It sees every call, skipped ones too, so that `report` can
+            name the layer and the call.
         specs: Inside `shard_map` or `pmap`, how the gradients are split. A clipper or monitor that
             is passed ready-made needs its own as well.
         name: The prefix of the guard's metrics.
@@ -95,13 +97,14 @@ def with_clipping(
     if hasattr(clipper, "items") or not hasattr(clipper, "init"):
         clipper = by_name.build(by_name.settings(clipper, "clipper"), specs)
     checks.transformation(clipper, "clipper")
+    braking = choose_brake(brake, typical_loss)
     step = Step(
-        Mover(optimizer, Options(exclude=exclude, specs=specs), choose_brake(brake, typical_loss)),
+        Mover(optimizer, Options(exclude=exclude, specs=specs), braking),
         clipper,
         step_guard(name, skip_above, skip_sigma, skip_ratio),
         accumulate,
         weight_by,
-        choose_monitor(monitor, specs=specs),
+        choose_monitor(monitor, braking, rewind, specs=specs),
         rewind,
     )
     return optax.GradientTransformationExtraArgs(step.init, step.update)
@@ -110,9 +113,10 @@ def with_clipping(
 step_guard = functools.partial(Guard, spelling=("skip_above", "skip_sigma", "skip_ratio"))
 
 
-def choose_monitor(given: Any, **shared: Any) -> Monitor | None:
-    if given is True:
-        return make_monitor(quiet=True, **shared)
+def choose_monitor(given: Any, brake: Brake | None, rewind: Any, **shared: Any) -> Monitor | None:
+    if given is True:  # A journal is new state, so only a step that has some anyway gets one.
+        journal = brake is not None or choose_interval(rewind) is not None
+        return make_monitor(quiet=True, journal=journal, **shared)
     if given is None or given is False:
         return None
     if not isinstance(given, Monitor):

@@ -20,6 +20,7 @@ from optaxclip._clip.measured import Measured
 from optaxclip._clip.windows import Window
 from optaxclip._compat.stored import pickled_in
 from optaxclip._step.conditional import tentatively, update_if
+from optaxclip._step.journal import Taken
 from optaxclip._step.keywords import Call, spell_checker
 from optaxclip._tree import checks, mesh
 from optaxclip._tree.floats import as_float, cast_like, is_inexact, widen, widest_real
@@ -109,7 +110,7 @@ def skip_bad_steps(
             return Moved(*wrapped.update(updates, state.inner_state, params, **extra))
 
         sighting = Sighting(plan, grads.norm(plan, options.p), loss, void)
-        return guard.step(state, sighting, lambda: (None, unsafe), optimize)
+        return guard.step(state, sighting, lambda: (None, unsafe), optimize)[:2]
 
     return optax.GradientTransformationExtraArgs(init, update)
 
@@ -129,6 +130,7 @@ class Moved(NamedTuple):
     updates: Any
     state: Any
     lost: jax.Array | None = None  # Whether the updates were not finite, and so were zeroed.
+    taken: Taken | None = None  # Only for a journal.
 
 
 class Guard:
@@ -184,8 +186,8 @@ class Guard:
         seen: Sighting,
         prepare: Callable[[], tuple[Any, Any]],
         optimize: Callable[[Any], Moved],
-    ) -> tuple[Any, SkipState]:
-        """The updates and the new state, of a step that is taken or skipped.
+    ) -> Moved:
+        """A step that is taken or skipped, with the guard's own new state.
 
         `prepare()` gives what to hand to `optimize`, and whether that is unsafe. A step whose
         updates are lost counts as skipped, though the inner state has advanced.
@@ -198,12 +200,12 @@ class Guard:
 
         def run() -> tuple[Any, Any]:
             moved = optimize(handed)
-            return (moved.updates, moved.lost), moved.state
+            return moved._replace(state=None), moved.state
 
         go, (handed, judged) = tentatively(attempt)
-        (updates, lost), inner_state = update_if(go, run, state.inner_state)
-        counts = {} if lost is None else _counts(state, ~go | lost)
-        return updates, judged._replace(inner_state=inner_state, **counts)
+        moved, inner_state = update_if(go, run, state.inner_state)
+        counts = {} if moved.lost is None else _counts(state, ~go | moved.lost)
+        return moved._replace(state=judged._replace(inner_state=inner_state, **counts))
 
     def decide(
         self, state: SkipState, seen: Sighting, unsafe: Any = False

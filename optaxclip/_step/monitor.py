@@ -11,14 +11,19 @@ import optax
 
 from optaxclip._clip import clip_state
 from optaxclip._clip.measured import Measured
+from optaxclip._compat import xla
 from optaxclip._compat.stored import pickled_in
+from optaxclip._step.journal import TRACKS, Entry, JournalState, Taken, initial, note
+from optaxclip._step.keywords import Call
 from optaxclip._tree import checks
-from optaxclip._tree.floats import as_float, cast_like
+from optaxclip._tree.floats import as_float, cast_like, is_inexact
 from optaxclip._tree.grouping import LEAF, Options, Ord, Per
 from optaxclip._tree.leaves import Stacked
+from optaxclip._tree.paths import inexact_shapes
 from optaxclip._tree.selection import Selector
 
-_WARMUP = 5  # Norms that are not judged. The usual norm starts as their geometric mean.
+_UNJUDGED = 2  # A group's first norms.
+_WARMUP = 5  # The usual norm starts as the geometric mean of this many.
 _MEMORY = 20  # From then on it is a moving average over about this many,
 _MOST = 10.0  # to which one norm adds at most this multiple of it.
 CALL_NUMBERS = ("last_nonzero", "spike_call", "first_nonfinite")  # The fields that start at -1.
@@ -51,7 +56,8 @@ class MonitorState(NamedTuple):
 class Monitor(optax.GradientTransformationExtraArgs):  # type: ignore[misc]
     """With the means for a step to share its measured gradients."""
 
-    watch: Callable[[Measured, Any, Any, Any], MonitorState]
+    watch: Callable[[Measured, Any, Any, Any, jax.Array | None, Taken], Any]
+    has_journal: bool
 
 
 def monitor(
@@ -59,6 +65,7 @@ def monitor(
     *,
     relative: bool = False,
     quiet: bool = False,
+    journal: bool = False,
     ord: Ord = None,
     stacked: Stacked = None,
     include: Selector = None,
@@ -78,6 +85,9 @@ def monitor(
         relative: Also report `ratio`, the norm over that of the group's weights. This costs a pass
             over them, and `update` needs `params`.
         quiet: Have no keys in `metrics`, and only feed `report`.
+        journal: Also keep the last 32 events, and the course of the loss and the norms, so that
+            `report` can tell a lost run and when it went wrong. Give `update` the loss as `value`.
+            If it gets `params`, this costs a pass over them.
 
     Examples:
         >>> grads = {"a": jnp.array([3.0, 4.0]), "b": jnp.array([jnp.nan, 1.0])}
@@ -88,15 +98,16 @@ def monitor(
     """
     checks.choice(relative, "relative", (True, False))
     checks.choice(quiet, "quiet", (True, False))
+    checks.choice(journal, "journal", (True, False))
     options = Options(per, ord, stacked, include, exclude, specs=specs, name=name)
 
-    def init(params: Any) -> MonitorState:
+    def init(params: Any) -> MonitorState | JournalState:
         plan = options.plan(params)
 
         def rows(value: int, dtype: Any = float) -> Any:
             return jnp.full(len(plan.names), value, dtype)
 
-        return MonitorState(
+        state = MonitorState(
             **clip_state.identity(options, plan),
             shown={} if quiet else clip_state.store_prefix(name),
             calls_seen=jnp.zeros((), jnp.int32),
@@ -111,40 +122,71 @@ def monitor(
             nonfinite_calls=rows(0, jnp.int32),
             **{field: rows(-1, jnp.int32) for field in CALL_NUMBERS},
         )
+        return initial(len(plan.names), state) if journal else state
 
-    def watch(grads: Measured, tree: Any, state: MonitorState, params: Any) -> MonitorState:
+    def watch(
+        grads: Measured, tree: Any, given: Any, params: Any, loss: jax.Array | None, taken: Taken
+    ) -> MonitorState | JournalState:
         """`tree` is what `grads` was given, with None in place of the leaves not to watch."""
-        clip_state.require_type(state, MonitorState)
-        plan = options.plan(tree)
+        clip_state.require_type(given, JournalState if journal else MonitorState)
+        state, plan = without_journal(given), options.plan(tree)
         clip_state.require_groups(state, state.latest_norm, plan)
         if (state.weight_norm is None) == relative:
             raise clip_state.foreign_state("it was made with another `relative`")
-        new = _record(state, as_float(grads.norms(plan, options.p).saturated), plan.sizes() == 0)
-        if relative:
-            weights = plan.put(tree, plan.take_params(params, plan.take(tree)))
-            new = new._replace(weight_norm=Measured(weights).norms(plan, options.p).value)
-        return cast_like(new, state)
+        norms = as_float(grads.norms(plan, options.p).saturated)
+        new, rises = _record(state, norms, plan.sizes() == 0)
+        weights = None
+        # Gradients by example have no weights of their shape.
+        if relative or (journal and set(inexact_shapes(tree)) <= set(inexact_shapes(params))):
+            own = plan.put(tree, plan.take_params(params, plan.take(tree)))
+            measured = Measured(own).norms(plan, options.p)
+            new = new._replace(weight_norm=measured.value if relative else None)
+            weights = measured.saturated
+        new = cast_like(new, state)
+        if not journal:
+            return new
+        entry = Entry(state.calls_seen, norms, rises, weights, loss, taken)
+        return note(given._replace(monitor_state=None), entry)._replace(monitor_state=new)
 
-    def update(
-        updates: Any, state: MonitorState, params: Any = None, **extra: Any
-    ) -> tuple[Any, MonitorState]:
-        return updates, watch(Measured(updates), updates, state, params)
+    def update(updates: Any, state: Any, params: Any = None, **extra: Any) -> tuple[Any, Any]:
+        grads = Measured(updates)
+        loss = Call(options.plan(updates), grads).loss(extra.get("value")) if journal else None
+        state = watch(grads, updates, state, params, loss, Taken())
+        return updates if params is None else after_watching(state, updates), state
 
     transformation = Monitor(init, update)
-    transformation.watch = watch
+    transformation.watch, transformation.has_journal = watch, journal
     return transformation
 
 
+def after_watching(state: Any, updates: Any) -> Any:
+    """The same updates, which wait until a journal has read the weights that they overwrite."""
+    if not isinstance(state, JournalState):
+        return updates
+    done = state.course_counts[TRACKS.index("weights"), 0] >= 0
+    return jax.tree.map(lambda x: xla.after(done, x) if is_inexact(x) else x, updates)
+
+
+def without_journal(state: Any) -> Any:
+    return state.monitor_state if isinstance(state, JournalState) else state
+
+
 @jax.jit
-def _record(state: MonitorState, norm: jax.Array, empty: jax.Array) -> MonitorState:
+def _record(
+    state: MonitorState, norm: jax.Array, empty: jax.Array
+) -> tuple[MonitorState, jax.Array]:
+    """The new state, and each norm over the usual one, or zero if it is not judged."""
     call, bad = state.calls_seen, ~jnp.isfinite(norm)
     counted, warm = ~bad & (norm > 0), state.usual_calls >= _WARMUP
     usual = as_float(state.usual_norm)
     new, old = jnp.where(counted, norm, 1), jnp.where(usual > 0, usual, 1)
     # Logarithms, since the quotient of two norms may be out of range.
     rise = jnp.log(new) - jnp.log(old)
-    factor = jnp.minimum(jnp.exp(rise), jnp.finfo(rise.dtype).max)
-    worst = counted & warm & (factor > as_float(state.spike_factor))
+    # A layer behind one that starts at zero wakes up, so at first it is held to the largest.
+    surprise = jnp.where(warm, rise, jnp.log(new) - jnp.log(jnp.maximum(old, usual.max())))
+    factor = jnp.minimum(jnp.exp(surprise), jnp.finfo(rise.dtype).max)
+    factor = jnp.where(counted & (state.usual_calls >= _UNJUDGED), factor, 0)
+    worst = factor > as_float(state.spike_factor)
     share = 1 / as_float(jnp.minimum(state.usual_calls, _MEMORY - 1) + 1)
     moved = jnp.where(
         warm,
@@ -154,7 +196,7 @@ def _record(state: MonitorState, norm: jax.Array, empty: jax.Array) -> MonitorSt
     usual = jnp.where(counted, jnp.minimum(moved, jnp.finfo(moved.dtype).max), usual)
     level, calmest = usual.max(), as_float(state.calmest_norm)
     calmer = warm.any() & ((calmest == 0) | (level < calmest))
-    return state._replace(
+    state = state._replace(
         calls_seen=optax.safe_increment(call),
         spoiled_calls=clip_state.count_if(state.spoiled_calls, bad.any()),
         calmest_norm=jnp.where(calmer, level, calmest),
@@ -168,3 +210,4 @@ def _record(state: MonitorState, norm: jax.Array, empty: jax.Array) -> MonitorSt
         nonfinite_calls=clip_state.count_if(state.nonfinite_calls, bad),
         first_nonfinite=jnp.where(bad & (state.first_nonfinite < 0), call, state.first_nonfinite),
     )
+    return state, factor

@@ -15,7 +15,9 @@ from optaxclip._compat import xla
 from optaxclip._methods.spam import SpamState
 from optaxclip._step.brake import Brake, BrakeState
 from optaxclip._step.guard import Moved, is_clipper_state
+from optaxclip._step.journal import Taken
 from optaxclip._tree import mesh
+from optaxclip._tree.floats import as_float
 from optaxclip._tree.grouping import Options
 
 
@@ -68,27 +70,38 @@ class Mover:
         extra: dict[str, Any],
         risk_of: Callable[[Measured], jax.Array] | None,
         loss: jax.Array | None,
+        tells: bool,
     ) -> Moved:
-        """`states` is as `split` gives them. The last two arguments are for the brake."""
+        """`states` is as `split` gives them, and `risk_of` and `loss` are for the brake.
+
+        If it `tells`, a journal gets what the brake and the cap have measured anyway.
+        """
         own, braked, capped = states
         optimizer = optax.with_extra_args_support(self.optimizer)
         updates, own = optimizer.update(grads, own, params, **extra)
         if not (self.brake or self.cap):
-            return Moved(updates, own)
+            return Moved(updates, own, taken=Taken() if tells else None)
 
         plan = self.options.plan(updates)
         stored = [xla.stored_once(x, mesh.is_on_mesh(x)) for x in plan.take(updates)]
         steps = Measured(plan.put(updates, stored))
+        asked = steps
         if self.brake and risk_of:
             if self.cap:  # It asks for its sums first, so that the brake cannot change their bits.
                 steps.norm(plan)
             factor, braked = self.brake.update(risk_of(steps), loss, braked)
             steps = steps.times(factor, plan)
-        if not self.cap:
-            return Moved(steps.tree, self.join(own, braked, None))
-        done = self.cap.clip(self.cap.view(steps, params, {}), capped, {})
-        lost = ~done.outcome.finite[0] if done.outcome else None
-        return Moved(done.grads, self.join(own, braked, done.state), lost)
+        updates, outcome = steps.tree, None
+        if self.cap:
+            updates, capped, outcome = self.cap.clip(self.cap.view(steps, params, {}), capped, {})
+        lost = ~outcome.finite[0] if outcome else None
+        moved = Moved(updates, self.join(own, braked, capped), lost)
+        if not tells:
+            return moved
+        before = as_float(asked.norm(plan))
+        after = as_float(outcome.norm_after[0] if outcome else steps.norm(plan))
+        left = after / jnp.where(before > 0, before, 1)
+        return moved._replace(taken=Taken(step=after, factor=left, lost=~jnp.isfinite(before)))
 
     def probed(self, moved: Moved) -> Moved:
         """Without a cap, tells lost updates by the smallest leaf, which a NaN rate also reaches.
@@ -100,4 +113,4 @@ class Mover:
         smallest = plan.only(sorted(sizes, key=sizes.__getitem__)[:1])
         lost = ~jnp.isfinite(Measured(moved.updates).norm(smallest))
         steps = [jnp.where(lost, 0, x) for x in plan.take(moved.updates)]
-        return Moved(plan.put(moved.updates, steps), moved.state, lost)
+        return moved._replace(updates=plan.put(moved.updates, steps), lost=lost)

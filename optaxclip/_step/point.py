@@ -11,6 +11,7 @@ from optaxclip._clip.windows import Window
 from optaxclip._compat import versions, xla
 from optaxclip._compat.stored import pickled_in
 from optaxclip._step.conditional import update_if
+from optaxclip._step.journal import JournalState
 from optaxclip._step.monitor import MonitorState
 from optaxclip._tree import mesh
 from optaxclip._tree.floats import cast_like, is_inexact, widen
@@ -45,7 +46,7 @@ def blank(plan: Plan, params: Any, own: Any) -> Point:
 
 def _is_opaque(node: Any) -> bool:
     """Our own floats make sense only beside their counters, and follow the run by themselves."""
-    return is_hole(node) or isinstance(node, ClipState | MonitorState | Window)
+    return is_hole(node) or isinstance(node, ClipState | JournalState | MonitorState | Window)
 
 
 def _floats(own: Any) -> list[tuple[int, Path, Any]]:

@@ -12,6 +12,7 @@ from optaxclip._clip.clip_state import count_if
 from optaxclip._compat.stored import pickled_in
 from optaxclip._step import point, restart
 from optaxclip._step.guard import SkipState
+from optaxclip._step.journal import Taken
 from optaxclip._step.keywords import Call
 from optaxclip._tree import checks
 from optaxclip._tree.floats import as_float, cast_like, widen
@@ -141,6 +142,13 @@ class Rewind:
         pairs = zip(steps, point.weights(kept, self.plan), self.params, strict=True)
         updates = [_update(self.back, old.pace, *each) for each in pairs]
         return updates, cast_like(new, old)._replace(point=kept)
+
+    def told(self, taken: Taken | None) -> Taken | None:
+        """With what this call's pace and going back add to a journal."""
+        if taken is None:
+            return None
+        calls = jnp.where(self.begins, self.state.watched_calls - self.state.kept_call, 0)
+        return taken._replace(step=as_float(self.state.pace) * taken.step, went_back=calls)
 
     def _is_due(self, guard: SkipState) -> jax.Array:
         """A run whose norms shoot up gets no new point, until they have stayed up for long."""

@@ -81,7 +81,8 @@ def stabilize(
         per: The groups of the gradient clip. The cap is always global.
         stacked: The nodes whose leaves hold scanned layers, for `per`, the brake and the monitor.
         exclude: Leaves that are frozen or are not gradients. The cap leaves them out too.
-        monitor: An `oc.monitor(...)` in place of the quiet one, or None for no monitor.
+        monitor: An `oc.monitor(...)` in place of the quiet one, or None for no monitor. With
+            `brake` or `rewind`, the quiet one keeps a journal.
 
     Examples:
         >>> params = jnp.array([60.0, 80.0])
@@ -123,7 +124,7 @@ def stabilize(
         step_guard(name, skip_above, skip_sigma, skip_ratio),
         accumulate,
         weight_by,
-        choose_monitor(monitor, stacked=stacked, specs=specs),
+        choose_monitor(monitor, braking, rewind, stacked=stacked, specs=specs),
         rewind,
         prepare,
     )

@@ -13,7 +13,7 @@ import optax
 from jax import lax
 
 from optaxclip._clip import clip_state
-from optaxclip._clip.clip_state import ClipState
+from optaxclip._clip.clip_state import ClipState, Outcome
 from optaxclip._clip.driver import Clipped, Clipper
 from optaxclip._clip.measured import Measured
 from optaxclip._methods.qk import QKClipState
@@ -29,13 +29,14 @@ from optaxclip._step.guard import (
     norm_overflows,
     tree_overflows,
 )
+from optaxclip._step.journal import Taken
 from optaxclip._step.keywords import Call, checked_scale, spell_checker
-from optaxclip._step.monitor import Monitor, MonitorState
+from optaxclip._step.monitor import Monitor, MonitorState, after_watching, without_journal
 from optaxclip._step.mover import Mover
 from optaxclip._step.rewind import Rewind, RewindState, Ruling
 from optaxclip._step.risk import Risk
 from optaxclip._tree import checks
-from optaxclip._tree.floats import as_float
+from optaxclip._tree.floats import as_float, total_norm
 from optaxclip._tree.plan import LOOKAHEAD, Plan
 
 _MICRO_BATCH = Guard("micro_batch")
@@ -81,6 +82,7 @@ class Step:
         self.clipper = optax.with_extra_args_support(clipper)
         self.guard, self.every, self.weight_by = guard, every, weight_by
         self.monitor, self.revise = monitor, revise
+        self.tells = monitor is not None and monitor.has_journal
         self.interval = rewind.choose_interval(rewinds)
         self.rewinds = self.interval is not None
         optional = [weight_by, "rewind" if self.rewinds else None]
@@ -96,7 +98,8 @@ class Step:
             window = accumulate.initial(plan, params, state, weighted=bool(self.weight_by))
             state = _MICRO_BATCH.init(window)
         seen = self.monitor.init(plan.only_selected(params)) if self.monitor else optax.EmptyState()
-        grouped = (x for x in (seen, inner[0]) if isinstance(x, MonitorState | ClipState))
+        ours = without_journal(seen), inner[0]
+        grouped = (x for x in ours if isinstance(x, MonitorState | ClipState))
         if isinstance(params, optax.LookaheadParams) and any(
             map(clip_state.is_of_lookahead, grouped)
         ):
@@ -125,17 +128,19 @@ class Step:
             accumulate.check(window, plan, updates, params, weighted=weighted)
 
         if self.rewinds:
-            updates, guarded, kept[0] = self._advance_or_rewind(given, call, guarded, kept[0])
+            moved, kept[0] = self._advance_or_rewind(given, call, guarded, kept[0])
         else:
             if (asked := extra.get("rewind")) is not None and asked is not False:
                 warnings.warn("This step cannot rewind. Build it with rewind=True.", stacklevel=2)
-            updates, guarded = self._advance(given, guarded)
+            moved = self._advance(given, guarded)
 
         if self.monitor is None:
-            return updates, (optax.EmptyState(), guarded, *kept)
+            return moved.updates, (optax.EmptyState(), moved.state, *kept)
         # It asks for its sums last, so that it cannot change the last bit of anyone else's.
-        watched = self.monitor.watch(grads, plan.only_selected(grads.given), watched, params)
-        return updates, (watched, guarded, *kept)
+        tree, taken = plan.only_selected(grads.given), moved.taken or Taken()
+        watched = self.monitor.watch(grads, tree, watched, params, loss, taken)
+        updates = moved.updates if self.mover.cap else after_watching(watched, moved.updates)
+        return updates, (watched, moved.state, *kept)
 
     def _parts(self, state: Any) -> Any:
         """The states of the monitor, the guards and any rewind."""
@@ -143,11 +148,11 @@ class Step:
         watched, _ = _pair(state[:2] if has_point else state)
         if has_point != self.rewinds:
             raise clip_state.foreign_state(f"it has {'a' if has_point else 'no'} rewind")
-        if self.monitor is None and isinstance(watched, MonitorState):
+        if self.monitor is None and isinstance(without_journal(watched), MonitorState):
             raise clip_state.foreign_state("it has a monitor")
         return state
 
-    def _advance(self, given: _Given, state: SkipState) -> tuple[Any, SkipState]:
+    def _advance(self, given: _Given, state: SkipState) -> Moved:
         """With accumulation, drops or adds a micro-batch, and steps if that closes the window."""
         plan, grads, _, loss, void, weight, flush, extra = given
         if self.every == 1:
@@ -161,14 +166,16 @@ class Step:
             loss = extra["value"] = mean.loss
         inner = window.inner_opt_state
 
-        def close_window() -> tuple[Any, SkipState]:
+        def close_window() -> tuple[Moved, SkipState]:
             grads = Measured.of_step(plan.copy(mean.grads, batch), None, plan.left_out)
-            return self._step(given._replace(grads=grads, loss=loss, void=mean.weight == 0), inner)
+            moved = self._step(given._replace(grads=grads, loss=loss, void=mean.weight == 0), inner)
+            return moved._replace(state=None, lost=None), moved.state
 
-        updates, new = update_if(mean.due, close_window, inner)
-        return updates, state._replace(inner_state=window._replace(inner_opt_state=new))
+        moved, new = update_if(mean.due, close_window, inner)
+        window = window._replace(inner_opt_state=new)
+        return moved._replace(state=state._replace(inner_state=window))
 
-    def _step(self, given: _Given, state: SkipState) -> tuple[Any, SkipState]:
+    def _step(self, given: _Given, state: SkipState) -> Moved:
         """Clips, decides, and optimizes. The clip comes first, as it can make a gradient safe."""
         plan, grads, params, loss, void, _, _, extra = given
         self.guard.check(state)
@@ -198,31 +205,33 @@ class Step:
                 unsafe = norm_overflows(jnp.linalg.norm(lax.stop_gradient(norms)), plan.chosen)
             else:
                 unsafe = tree_overflows(done.grads, plan.mesh_axes)
-            return (done.grads, done.state, risk.slopes(done) if risk else None), unsafe
+            return (done, risk.slopes(done) if risk else None), unsafe
 
         def optimize(clipped: tuple[Any, ...]) -> Moved:
-            tree, new_clip, slopes = clipped
+            (tree, new_clip, outcome), slopes = clipped
             passed = {key: value for key, value in extra.items() if key != "loss_scale"}
             handed = plan.left_out.copy(grads.given, tree)
             start = self.revise(old_optimizer, handed, params, old_clip, new_clip), *after
             risk_of = functools.partial(risk.of, slopes) if risk else None
-            moved = self.mover.update(handed, start, params, passed, risk_of, loss)
+            moved = self.mover.update(handed, start, params, passed, risk_of, loss, self.tells)
             if self.rewinds and moved.lost is None:
                 moved = self.mover.probed(moved)
-            return moved._replace(state=(new_clip, moved.state))
+            taken = moved.taken and _with_clip(moved.taken, outcome, moved.lost)
+            return moved._replace(state=(new_clip, moved.state), taken=taken)
 
         return self.guard.step(state._replace(inner_state=inner), seen, clip, optimize)
 
     def _advance_or_rewind(
         self, given: _Given, call: Call, old: SkipState, kept: RewindState
-    ) -> tuple[Any, SkipState, RewindState]:
+    ) -> tuple[Moved, RewindState]:
         plan, asked = given.plan, given.extra.pop("rewind", None)
         if given.params is None:
             raise ValueError("`rewind` copies the weights, so call update(grads, state, params).")
         weights = plan.take_params(given.params, plan.take(given.grads.given))
         turn = Rewind(self.interval, kept, call, plan, weights, self._own(old), given.loss, asked)
         start = self._taken_back(old, turn)
-        updates, new = self._advance(given._replace(void=given.void | turn.void), start)
+        moved = self._advance(given._replace(void=given.void | turn.void), start)
+        updates, new, _, taken = moved
 
         steps = self._of_steps(new)
         closed = steps.steps_seen != self._of_steps(old).steps_seen
@@ -235,7 +244,7 @@ class Step:
             guard=steps,
         )
         paced, kept = turn.finish(plan.take(updates), self._own(new), ruling)
-        return plan.put(updates, paced), new, kept
+        return moved._replace(updates=plan.put(updates, paced), taken=turn.told(taken)), kept
 
     def _of_steps(self, guarded: SkipState) -> SkipState:
         """The guard that holds the optimizer."""
@@ -256,6 +265,13 @@ class Step:
             return state
         window = accumulate.emptied(guarded.inner_state, turn.back)
         return guarded._replace(inner_state=window._replace(inner_opt_state=state))
+
+
+def _with_clip(taken: Taken, outcome: Outcome | None, lost: jax.Array | None) -> Taken:
+    if outcome:
+        before, after = total_norm(outcome.norm_before), total_norm(outcome.norm_after)
+        taken = taken._replace(clip_before=before, clip_after=after)
+    return jax.tree.map(jnp.asarray, taken if lost is None else taken._replace(lost=lost))
 
 
 def _pair(state: Any) -> Any:

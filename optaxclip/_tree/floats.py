@@ -70,3 +70,11 @@ def quotient(x: jax.Array, divisor: jax.Array) -> jax.Array:
     """`x / divisor`. XLA may multiply by the reciprocal, which above 8.5e37 is flushed to zero."""
     shrink = jnp.where(divisor > 1 / jnp.finfo(divisor.dtype).tiny, 0.25, jnp.ones_like(divisor))
     return x * shrink / (divisor * shrink)
+
+
+def total_norm(norms: jax.Array) -> jax.Array:
+    """The L2 norm of a vector of norms, as a constant. It is finite if they all are."""
+    norms = as_float(jax.lax.stop_gradient(norms))
+    largest = jnp.where(norms.max() > 0, norms.max(), 1)
+    total = largest * jnp.linalg.norm(quotient(norms, largest))
+    return jnp.minimum(total, jnp.finfo(total.dtype).max)

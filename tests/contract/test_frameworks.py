@@ -127,10 +127,10 @@ def test_equinox_with_callable_masks_and_integer_parameters():
 @pytest.mark.parametrize(
     "tx", [oc.clip_by_global_norm(1.0), oc.monitor(), oc.with_clipping(optax.adam(0.1), None)]
 )
-def test_a_raw_nnx_checkpoint_has_no_names_to_report(tx, through_orbax):
-    optimizer = nnx.Optimizer(nnx.Linear(2, 2, rngs=nnx.Rngs(0)), tx, wrt=nnx.Param)
+def test_a_raw_nnx_checkpoint_has_a_report_but_no_metrics(tx, through_orbax):
+    optimizer = nnx.Optimizer(model := nnx.Linear(2, 2, rngs=nnx.Rngs(0)), tx, wrt=nnx.Param)
     state = nnx.state(optimizer)
     for raw in (state, nnx.to_pure_dict(state), through_orbax(state)):
-        for read in (oc.metrics, oc.report):
-            with pytest.raises(TypeError, match=r"without its names.*optimizer\.opt_state"):
-                read(raw)
+        assert oc.report((nnx.state(model), raw)) == oc.report(optimizer)
+        with pytest.raises(TypeError, match=r"without its names.*optimizer\.opt_state"):
+            oc.metrics(raw)

@@ -38,6 +38,7 @@ KINDS = {
     "update_ratio": oc.clip_by_update_ratio(0.5, allow_growth=True, per="flows_*"),
     "stabilize": oc.stabilize(optax.trace(0.5)),
     "monitor": oc.monitor(relative=True, stacked="stack"),
+    "journal": oc.monitor(journal=True, stacked="stack"),
     "monitored": oc.with_clipping(optax.trace(0.5), 1.0, accumulate=3, monitor=oc.monitor()),
     "spam": oc.spam_clip(2.0, decay=0.9, warmup=2, reset_every=9, exclude="stack"),
     "spectral": oc.soft_spectral_clip(lambda step: 1.0 / (1.0 + step)),

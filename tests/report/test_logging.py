@@ -22,6 +22,16 @@ def test_it_logs_every_so_many_calls_and_changes_nothing():
     assert logged[6].keys() == oc.metrics(state).keys()
 
 
+def test_a_norm_between_two_logs_shows_as_their_peak():
+    logged, norms = [], np.ones(30, np.float32)
+    norms[13] = 20
+    inner = oc.stabilize(optax.sgd(0.01), monitor=oc.monitor(journal=True))
+    tx = oc.with_logging(inner, lambda _, x: logged.append(x), every=10)
+    jax.block_until_ready(run(tx, norms, 1.0))
+    for key in ("clip/peak", "journal/peak"):
+        close([x[key] for x in logged], [1, 20, 1])
+
+
 def test_runs_are_logged_together():
     logged = []
     tx = oc.with_logging(oc.monitor(oc.GLOBAL), lambda *args: logged.append(args), every=3)

@@ -136,8 +136,9 @@ def test_on_the_host_one_fetch_brings_the_figures_and_not_the_optimizer(monkeypa
 
 
 def test_a_marker_is_a_field_of_its_own_kind_only():
-    for state, kind in KINDS.items():
-        assert [other for other in KINDS if kind.marker in other._fields] == [state]
+    kinds = {x: kind for x, kind in KINDS.items() if x is not optax.MultiStepsState}  # Our twin.
+    for state, kind in kinds.items():
+        assert [other for other in kinds if kind.marker in other._fields] == [state]
         assert kind.wraps in (None, *state._fields)
 
 

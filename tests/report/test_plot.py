@@ -137,6 +137,44 @@ def test_stacked_records_of_several_runs_with_the_cap_and_the_loss():
     assert {x.getvalue() for x in same} == {saved(figure).getvalue()}
 
 
+def test_the_brake_rewinds_and_findings_are_drawn():
+    tx = oc.stabilize(optax.sgd(1.0), brake=True, rewind=True)
+
+    def step(state, call):
+        grads = {"a": jnp.where(call == 5, NAN, 1.0), "b": 1.0}
+        state = tx.update(grads, state, {"a": 1.0, "b": 1.0}, value=1.0, rewind=call == 20)[1]
+        return state, oc.metrics(state)
+
+    state, stacked = jax.lax.scan(step, tx.init({"a": 1.0, "b": 1.0}), jnp.arange(30))
+    figure = draw(stacked, report=oc.report(state))
+    clip, pace, _ = figure.axes
+    lines = marks(pace)
+    assert list(np.flatnonzero(lines["brake/factor"].get_ydata().mask)) == [5, 20]
+    close(lines["brake/factor"].get_ydata()[:5], np.full(5, 0.05))
+    close(lines["rewind/pace"].get_ydata()[19:21], [1, 0.5])
+    for axes in figure.axes:
+        assert [marks(axes)[x].get_xdata()[0] for x in ("_nonfinite", "_rewind")] == [5, 20]
+    assert [x.get_text() for x in clip.texts] == ["0: rate", "5: nonfinite a", "20: rewind"]
+
+
+def test_a_run_that_stays_nan_shows_what_led_up_to_that():
+    norms = np.ones((6, 300))
+    norms[:, 24:] = NAN
+    figure = draw({f"monitor/norm/flows_{i}": row for i, row in enumerate(norms)}, loss=norms[0])
+    axes, _, spoiled = heat(figure)
+    assert axes.get_xlim()[1] < 35 and axes.get_xlabel().endswith("to its last, 299)")
+    colours = axes.images[1].get_array()
+    assert spoiled[:, 24:].all() and list(np.flatnonzero(colours[0, :, 0] > colours[0, :, 1])) == [
+        24
+    ]
+    assert titles(figure)[2] == "A: at step 24, no group is finite"
+
+
+def test_a_peak_between_two_records_is_drawn():
+    figure = draw({"clip/norm_before": np.ones(3), "clip/peak": f32(1, 20, 1)})
+    close(marks(figure.axes[0])["peak"].get_xydata(), [[1, 20]])
+
+
 def test_a_loss_may_be_negative_or_not_finite():
     figure = draw({"clip/norm_before": np.ones(5)}, loss=[1, -1, -2, 1e9, NAN])
     assert figure.axes[0].get_yscale() == "symlog"
@@ -178,6 +216,8 @@ def test_mistakes(monkeypatch):
     for option in ({"steps": [0, 1]}, {"steps": [2, 1, 0]}, {"loss": [1.0]}, {"loss": "nope"}):
         with pytest.raises(ValueError, match=f"`{next(iter(option))}`"):
             plot.history({"clip/norm_before": np.ones(3)}, **option)
+    with pytest.raises(TypeError, match="`report`"):
+        plot.history({"clip/norm_before": np.ones(3)}, report="run/100")
     monkeypatch.setitem(sys.modules, "matplotlib.figure", None)
     with pytest.raises(ImportError, match="pip install"):
         plot.history([])

@@ -13,7 +13,7 @@ from flax import nnx
 
 import optaxclip as oc
 from helpers import NAN, f32, once, run, slow
-from optaxclip._report.findings import likeliest_first
+from optaxclip._report.findings.blame import likeliest_first
 
 WATCH = oc.monitor(stacked="s")
 
@@ -96,7 +96,7 @@ def test_agc_may_always_clip_a_few_leaves_but_not_all():
 def test_an_update_that_is_not_finite():
     tx = oc.stabilize(optax.sgd(lambda step: jnp.where(step == 1, NAN, 0.001)))
     (finding,) = of(tx, f32(1, 1, 1), 1.0).findings
-    assert finding.startswith("On 1 of 3 steps, `update` met a NaN or Inf in the optimizer's")
+    assert finding.startswith("On 1 of 3 steps, the cap met a NaN or Inf in the optimizer's")
 
 
 def test_skipped_windows_count_as_steps_and_not_as_calls():
@@ -108,13 +108,14 @@ def test_skipped_windows_count_as_steps_and_not_as_calls():
 def test_without_a_monitor_it_says_what_it_knows_and_how_to_learn_more():
     grads = {"a": f32(3, 4), "b": f32(NAN, 1)}
     guarded = oc.report(once(oc.with_clipping(optax.sgd(1.0), 1.0), grads)[1])
-    assert not guarded.suspects and "skipped 1 of 1 steps" in guarded.findings[0]
+    assert not guarded.suspects and "skipped 1 of 1 step." in guarded.findings[0]
     by_leaf = oc.report(once(oc.clip_by_leaf_norm(1.0), grads)[1])
     assert by_leaf.suspects == ("b",)
-    plain = oc.report(optax.adam(1.0).init(grads))
-    assert not plain.findings and "no clipper" in str(plain)
+    plain = oc.report(oc.clip(1.0).init(grads))
+    assert not plain.findings and "no clipper" in str(plain) and "No findings" not in str(plain)
     assert all("oc.monitor()" in str(report) for report in (guarded, by_leaf, plain))
-    assert "oc.monitor()" not in str(oc.report(oc.monitor().init(grads)))
+    assert "Without a journal" in str(oc.report(oc.monitor().init(grads)))
+    assert "value=loss" in str(oc.report(once(oc.monitor(journal=True), grads)[1]))
 
 
 def test_a_monitor_behind_the_guard_is_not_taken_at_its_word():
@@ -186,8 +187,7 @@ def test_a_restored_nnx_optimizer(through_orbax):
     assert oc.report(fresh.opt_state).suspects == ("layers/0/bias",)
     assert oc.report(fresh) == oc.report(optimizer)
     for nameless in (raw, jax.tree.map(lambda x: {"value": x}, raw)):
-        with pytest.raises(TypeError, match=r"optimizer\.opt_state"):
-            oc.report(nameless)
+        assert oc.report(nameless) == oc.report(optimizer)
 
 
 @pytest.mark.usefixtures("standard_promotion")

@@ -149,12 +149,12 @@ def test_far_too_high_a_rate_still_reaches_the_optimum(optimizer):
     assert descend(oc.with_clipping(inner, 1.0))[0] > 0.1
     error, state = descend(oc.with_clipping(inner, 1.0, brake=True))
     assert error < 0.01
-    assert "`brake` shortened" in oc.report(state).findings[0]
+    assert "the brake shortened" in oc.report(state).findings[0]
 
 
 def test_a_healthy_run_has_no_finding():
     _, state = descend(oc.stabilize(optax.adam(0.02), brake=True))
-    assert not oc.report(state).findings and "`brake` slowed 0% of steps" in str(oc.report(state))
+    assert not oc.report(state).findings and "the brake slowed 0% of steps" in str(oc.report(state))
 
 
 def test_the_unit_of_the_loss_does_not_matter():

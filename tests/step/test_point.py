@@ -27,7 +27,8 @@ def test_it_is_one_copy_of_the_weights_and_moments_that_train():
     params = {"base": jnp.ones(9000), "adapter": jnp.ones(1000)}
     adam = optax.selective_transform(ADAM, freeze_mask={"base": True, "adapter": False})
     without, with_it = (
-        oc.stabilize(adam, exclude="base", rewind=x).init(params) for x in (False, True)
+        oc.stabilize(adam, exclude="base", rewind=x, monitor=None).init(params)
+        for x in (False, True)
     )
     assert size(with_it) - size(without) == 3000
 

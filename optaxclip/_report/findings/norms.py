@@ -1,0 +1,180 @@
+"""What the gradient's norms show: spikes, a lasting shift, and dead groups."""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from optaxclip._report.findings.blame import likeliest_first, source_of_spike
+from optaxclip._report.findings.run import (
+    ENOUGH,
+    Harm,
+    Journal,
+    Note,
+    Part,
+    Run,
+    counted,
+    number,
+    rolling,
+    within,
+)
+from optaxclip._step.journal import SPIKE, Event, spike_bar
+from optaxclip._tree.paths import abridge
+
+_MOST_SPIKES = 4  # That get findings. The largest do.
+_ROUNDING = 1e-7  # Of the largest usual norm. A gradient that is zero in theory stays below it.
+_JUMP, _GROWN = 10, 1000  # Times the norms before: at once, and by any path.
+_STAYED = 20  # Calls.
+_SELDOM = 0.25  # A clipper that cuts a smaller share of steps cuts only unusual ones.
+_LONG = 100  # Calls with a zero gradient, after which a group that once had one is dead.
+
+
+def _bars(run: Run, m: Part) -> np.ndarray:
+    """For each group. Without a journal, a clipper that follows the norms counts the high ones."""
+    if m.journal:
+        high = m.journal.high_calls
+    else:
+        adaptive = (c for c in run.clippers if "recent" in c.figures)
+        cut = [c["clip_rate"] * c["rated_steps"] * (c["clip_rate"] < _SELDOM) for c in adaptive]
+        high = np.full(len(m.groups), max(map(np.max, cut), default=0))
+    return np.where(_is_real(m), spike_bar(high, m["calls"], np), np.inf)
+
+
+def _is_real(m: Part) -> np.ndarray:
+    return m["usual_norm"] > _ROUNDING * m["usual_norm"].max()
+
+
+def _stayed(m: Part) -> np.ndarray:
+    """By group: whether its worst rise has become the usual."""
+    factors = m["spike_factor"]
+    then = m["spike_norm"] / np.maximum(factors, 1)
+    old = m.count("calls") - m["spike_call"] >= _STAYED
+    return old & (factors >= _JUMP) & (m["usual_norm"] >= then * np.maximum(_JUMP, factors / _JUMP))
+
+
+def spikes(run: Run) -> Iterator[Note]:
+    """The largest first. One must also stand out for most of the groups that it hit."""
+    for m in run.monitors:
+        bars, told = _bars(run, m), list[int]()
+        found = _rises(m, bars)
+        for call in sorted(found, key=lambda call: -found[call].max()):
+            stands_out = found[call].max() >= np.median(bars[found[call] >= SPIKE])
+            if stands_out and call + 1 not in told and call - 1 not in told:
+                yield _spike(run, m, call, found[call], np.isfinite(bars))
+                if len(told := [*told, call]) == _MOST_SPIKES:
+                    break
+
+
+def _rises(m: Part, bars: np.ndarray) -> dict[int, np.ndarray]:
+    """By call, each group's factor. Of all but a group's worst, only the size is known."""
+    factors, calls, real, stayed = m["spike_factor"], m["spike_call"], np.isfinite(bars), _stayed(m)
+    worst = calls[(factors >= bars) & ~stayed].tolist()
+    found = {call: (calls == call) * factors * real for call in worst}
+    for event in m.journal.of(Event.SPIKE) if m.journal else ():
+        hit = event.hit & real
+        is_known = any(event.call <= call < event.call + event.length for call in worst)
+        if hit.any() and not (is_known or (hit & stayed & (event.call < calls + _LONG)).any()):
+            found[event.call] = event.size * hit
+    return found
+
+
+def _spike(run: Run, m: Part, call: int, factors: np.ndarray, real: np.ndarray) -> Note:
+    hit, has_source = source_of_spike(m.groups, factors, real & (m["usual_calls"] > 0))
+    if has_source:
+        factor = number(factors[m.groups.index(hit[0])])
+        evidence = [
+            f"At call {call}, the gradient spiked{within(hit[:1])}: its norm was {factor} times "
+            "the usual."
+        ]
+        if len(hit) > 1:
+            evidence.append(f"It was also in {abridge(hit[1:], 2)}, as a spike spreads backward.")
+    else:
+        hit, factor = [], number(np.median(factors[factors > 0]))
+        evidence = [
+            f"At call {call}, the gradient spiked in all layers, to {factor} times the usual."
+        ]
+    advice = ["Inspect that batch."]
+    if not (run.clippers or any(guard.count("skipped_steps") for guard in run.guards)):
+        advice.append(
+            "Unless something else clips, wrap the optimizer in oc.stabilize, and resume with "
+            "oc.upgrade_state."
+        )
+    return Note("spike", Harm.PASSED, evidence, advice, call, hit)
+
+
+def rose_before(m: Part, call: int) -> bool:
+    """Whether a spike came just before that call, or a vast one at any time before."""
+    lead = call - m["spike_call"]
+    rose = m["spike_factor"] >= np.where(lead <= ENOUGH, SPIKE, _GROWN**2)
+    return bool((rose & (lead > 0)).any()) or _has_grown(m)
+
+
+def _has_grown(m: Part) -> bool:
+    return bool(m["usual_norm"].max() > _GROWN * m["calmest"][0] > 0)
+
+
+def shifts(run: Run) -> Iterator[Note]:
+    for m in run.monitors:
+        if not (rise := _shift_in_course(m.journal) if m.journal else _shift_in_groups(m)):
+            continue
+        call, before, now = rise
+        groups = [m.groups[m["usual_norm"].argmax()]]
+        if call is not None:
+            rose = (m["spike_factor"] >= _JUMP) & (abs(m["spike_call"] - call) <= _STAYED)
+            calm = m.where(_is_real(m) & (m["spike_factor"] < _JUMP))
+            groups = likeliest_first(m.where(rose), calm) if calm else []
+        when = "has grown" if call is None else f"rose at about call {call}, and has stayed"
+        evidence = f"The usual norm{within(groups)} {when}: from {number(before)} to {number(now)}."
+        advice = "See what changed there: the data, the weight of a loss, or a loss scale."
+        if call is None:
+            advice = "If the loss has risen too, lower the learning rate."
+        yield Note("shift", Harm.LASTING, [evidence], [advice], call, groups)
+
+
+_Rise = tuple[int | None, float, float] | None  # The call of a jump, and the norms then and now.
+
+
+def _shift_in_groups(m: Part) -> _Rise:
+    """Norms that start near zero may settle far higher within the first calls."""
+    top = m["usual_norm"].argmax()
+    now, call, peak = (m[field][top] for field in ("usual_norm", "spike_call", "spike_norm"))
+    if _stayed(m)[top] and now < _JUMP * peak:
+        return (int(call), peak / m["spike_factor"][top], now) if call >= _STAYED else None
+    return (None, m["calmest"][0], now) if _has_grown(m) else None
+
+
+def _shift_in_course(journal: Journal) -> _Rise:
+    """From a mean, which counts rare high norms, to a median, which does not count a spike.
+
+    Norms that only come back to where they were have not shifted.
+    """
+    (calls, values, _), length = journal.track("gradient"), max(_STAYED // journal.width, 3)
+    if len(values) <= 2 * length:
+        return None
+    means, medians = (rolling(average, values, length) for average in (np.mean, np.median))
+    jumps, now = medians[length:] / means[:-length], np.median(journal.norms[:_STAYED])
+    at = int(jumps.argmax())
+    before, after = means[at], np.median(values[at + length :])
+    fall = (medians[:-length] / medians[length:])[: at + 1].max()
+    if jumps[at] >= max(_JUMP, 3 * fall) and min(now, after) >= 3 * before:
+        (low,) = np.nonzero(values[: at + 2 * length] <= before * jumps[at] ** 0.5)
+        return int(calls[low[-1]]), before, medians[at + length]
+    calmest = int(means.argmin())
+    if now >= max(_GROWN * means[calmest], _JUMP * medians[: calmest + 1].max()):
+        return None, means[calmest], now
+    return None
+
+
+def dead(run: Run) -> Iterator[Note]:
+    advice = [
+        "Look for dead units, a stop_gradient or an unused layer. If it is frozen, `exclude` it, "
+        "and resume with oc.upgrade_state."
+    ]
+    for m in run.monitors:
+        calls = m.count("calls")
+        silent = calls - (m["last_nonzero"].astype(np.int64) + 1)
+        if (is_dead := silent >= max(ENOUGH, min(calls / 2, _LONG))).any():
+            hit = likeliest_first(m.where(is_dead), m.where(~is_dead), wholly=True)
+            start = m.of(hit[0], "last_nonzero") + 1
+            when = f"since call {start}" if start else f"at all {counted(calls, 'call')}"
+            evidence = [f"The gradient has been zero {when}{within(hit)}."]
+            yield Note("dead", Harm.LASTING, evidence, advice, start, hit)
