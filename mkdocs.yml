@@ -23,6 +23,7 @@ nav:
   - examples.md
   - study.md
   - healthy.md
+  - report.md
   - flow-study.md
   - performance.md
   - api.md

@@ -20,7 +20,7 @@ def main(argv: list[str] | None = None) -> dict[str, tuple[float, oc.Report]]:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--depth", type=int, default=16, help="number of coupling layers")
     parser.add_argument("--steps", type=int, default=300)
-    parser.add_argument("--lr", type=float, default=0.3)
+    parser.add_argument("--lr", type=float, default=3.0)
     parser.add_argument("--folder", type=pathlib.Path, default=".", help="for the pictures")
     args = parser.parse_args(argv)
 
@@ -28,8 +28,11 @@ def main(argv: list[str] | None = None) -> dict[str, tuple[float, oc.Report]]:
     model = StackedFlow(args.depth)
     start = model.init(jax.random.key(0), seen.pixels[:1])["params"]
     sgd = optax.sgd(optax.linear_schedule(0, args.lr, args.steps // 3), momentum=0.9)
-    monitor = oc.monitor("flows/*", stacked="flows")
-    choices = {"plain": optax.chain(monitor, sgd), "stabilized": oc.stabilize(sgd, monitor=monitor)}
+    monitor = oc.monitor("flows/*", stacked="flows", journal=True)
+    choices = {
+        "plain": optax.chain(monitor, sgd),
+        "stabilized": oc.stabilize(sgd, brake=True, rewind=True, monitor=monitor),
+    }
 
     results = {}
     for name, tx in choices.items():
@@ -44,7 +47,8 @@ def main(argv: list[str] | None = None) -> dict[str, tuple[float, oc.Report]]:
         bits = float(bits_per_dim(model, params, test.pixels, jax.random.key(0)))
         results[name] = bits, oc.report(state)
         print(f"--- {name}: {bits:.2f} bits per dimension\n{results[name][1]}\n")
-        plot.history(records, loss=loss).savefig(args.folder / f"{name}.png")
+        figure = plot.history(records, loss=loss, report=results[name][1])
+        figure.savefig(args.folder / f"{name}.png")
     return results
 
 

@@ -77,7 +77,7 @@ def make_step(model: nn.Module, tx: optax.GradientTransformation, pixels: jax.Ar
         batch_key, noise_key = jax.random.split(key)
         batch = jax.random.choice(batch_key, pixels, (64,))
         loss, grads = jax.value_and_grad(bits_per_dim, 1)(model, params, batch, noise_key)
-        updates, state = tx.update(grads, state, params)
+        updates, state = tx.update(grads, state, params, value=loss)
         return optax.apply_updates(params, updates), state, loss
 
     return step

@@ -165,6 +165,29 @@ def embedding() -> Task:
     return Task(lambda key: jnp.zeros((64, 16)), loss, divergence, steps=2000)
 
 
+def eight_schools() -> Task:
+    """A mean-field fit to the data of Rubin 1981, with one draw a step and very heavy tails."""
+    effects = np.float32([28, 8, -3, 7, -1, 1, 18, 12])
+    errors = np.float32([15, 10, 16, 11, 9, 11, 10, 18])
+    shapes = {"mean": (), "log_spread": (), "offsets": (8,)}
+
+    def loss(q: dict, key: jax.Array) -> jax.Array:
+        keys = dict(zip(shapes, jax.random.split(key, 3), strict=True))
+        mean, log_spread, offsets = (
+            q[x]["loc"] + jnp.exp(q[x]["log_std"]) * jax.random.normal(keys[x], shape)
+            for x, shape in shapes.items()
+        )
+        misfit = jnp.square((mean + jnp.exp(log_spread) * offsets - effects) / errors).sum() / 2
+        prior = mean**2 / 50 + jnp.log1p(jnp.exp(2 * log_spread) / 25) + (offsets**2).sum() / 2
+        return misfit + prior - log_spread - sum(x["log_std"].sum() for x in q.values())
+
+    def held_out(q: dict) -> jax.Array:
+        return jax.vmap(loss, (None, 0))(q, jax.random.split(jax.random.key(0), 4096)).mean()
+
+    first = {x: {"loc": jnp.zeros(y), "log_std": jnp.full(y, -2.0)} for x, y in shapes.items()}
+    return Task(lambda key: first, loss, held_out, steps=5000)
+
+
 RARE = {"labels": labels, "counts": counts, "rewards": rewards}
 # Each with its optimizer.
 PROBLEMS = {

@@ -5,6 +5,7 @@ import importlib
 import pathlib
 import pkgutil
 import re
+import textwrap
 
 import jax
 import jax.numpy as jnp
@@ -14,13 +15,14 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 import optaxclip as oc
 from helpers import clip64, close, random_like, same_bits
+from optaxclip._report.command import main
 
 pytestmark = pytest.mark.usefixtures("standard_promotion")
 
 ROOT = pathlib.Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 # Their own tests run them, and go on from there.
-FURTHER = ("loops.md", "rewind.md", "training-step.md")
+FURTHER = ("blow-up.md", "loops.md", "rewind.md", "training-step.md")
 DOCTESTS = [
     test
     for module in pkgutil.walk_packages(oc.__path__, "optaxclip.")
@@ -70,6 +72,13 @@ def test_the_training_step_and_its_chunks(capsys):
     close(page["clipped_mean"](page["example_loss"], params, batch, 4), sum(each) / 7)
 
 
+def test_the_command_prints_what_the_manual_shows(capsys, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    run_page(page := ROOT / "docs/blow-up.md", capsys)
+    assert main(["checkpoints/"]) == 1
+    assert textwrap.indent(capsys.readouterr().out, "    ") in page.read_text()
+
+
 def test_rewinding_to_a_checkpoint(capsys, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     fit = run_page(ROOT / "docs/rewind.md", capsys)["fit"]
@@ -88,7 +97,12 @@ def test_other_peoples_loops_and_a_keras_checkpoint(capsys, tmp_path, monkeypatc
     page = run_page(ROOT / "docs/loops.md", capsys)
     network, samples = page["network"], page["samples"]
     saved = jax.device_get(network.optimizer.state())
-    assert oc.report(saved).suspects[0].endswith(("net/head/kernel", "net/head/bias"))
+    found = oc.report(saved)
+    assert found.findings[0].kind == "nonfinite" and not found.suspects, found
+    params = network.optimizer.params()
+    spike = {path: 0 * x + 1e9 * path.endswith("bias") for path, x in params.items()}
+    _, hit = network.optimizer.tx.update(spike, saved, params)
+    assert oc.report(hit).suspects[0].endswith("net/head/bias")
     network.save_weights("run.weights.h5")
     network.fit(samples, samples[:, 0], verbose=0)
     network.load_weights("run.weights.h5")

@@ -129,10 +129,10 @@ def test_the_language_model_is_healthy_on_clean_text(capsys, two_devices):
 
 @pytest.mark.slow
 def test_blow_up(tmp_path):
-    results = blow_up.main(["--folder", str(tmp_path), "--steps", "150", "--lr", "0.5"])
+    results = blow_up.main(["--folder", str(tmp_path), "--steps", "150", "--lr", "30"])
     (lost, why), (bits, advice) = results["plain"], results["stabilized"]
     assert math.isnan(lost) and "the run diverged" in why.findings[0]
-    assert bits < 2.6 and "learning rate is too high" in advice.findings[0]
+    assert bits < 3 and advice.findings[0].kind == "rate"
     assert sorted(path.name for path in tmp_path.iterdir()) == ["plain.png", "stabilized.png"]
     healthy = blow_up.main(["--folder", str(tmp_path), "--steps", "100", "--lr", "0.003"])
     assert [report.findings for _, report in healthy.values()] == [(), ()]
@@ -145,4 +145,4 @@ def test_only_the_brake_fine_tunes_at_100_times_the_rate(tmp_path, capsys):
     printed = capsys.readouterr().out
     untrained = float(re.search(r"went from ([\d.]+)", printed)[1])
     assert limited > untrained and braked < (tuned + untrained) / 2 < untrained < 5.5
-    assert "`brake` shortened" in printed and picture.read_bytes().startswith(b"\x89PNG")
+    assert "the brake set the pace" in printed and picture.read_bytes().startswith(b"\x89PNG")

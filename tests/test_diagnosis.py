@@ -1,0 +1,55 @@
+"""The measurements of docs/report.md."""
+
+import pathlib
+
+import pytest
+
+import advice
+import diagnosis
+import sweep
+from faults import FAULTS, JOURNAL, LIMITED
+from helpers import slow
+
+pytestmark = [pytest.mark.usefixtures("standard_promotion"), pytest.mark.full_compiler]
+
+DOCS = pathlib.Path(__file__).parents[1] / "docs"
+
+
+def test_the_manual_shows_the_saved_results(capsys, monkeypatch):
+    monkeypatch.delattr("multiprocessing.get_context")  # No run may be missing.
+    diagnosis.main(["--results", str(DOCS / "report.jsonl")])
+    for table in capsys.readouterr().out.strip().split("\n\n"):
+        assert table in (DOCS / "report.md").read_text()
+
+
+@pytest.mark.parametrize(
+    ("step", "faults"),
+    [
+        (JOURNAL, list(FAULTS)[:-2:3]),
+        slow(JOURNAL, list(FAULTS)[:-2]),
+        slow(LIMITED, list(FAULTS)[-2:]),
+    ],
+)
+def test_each_fault_in_one_model_is_named_rightly(step, faults):
+    assert diagnosis.verdict("denoiser", step, None, 1) == {"found": []}
+    rows = {fault: diagnosis.verdict("denoiser", step, fault, 1) for fault in faults}
+    assert {fault: row for fault, row in rows.items() if row["right"] < 3} == {}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("problem", ["rare rewards", "policy gradient", "batch of one"])
+def test_a_healthy_run_has_no_finding(problem):
+    assert diagnosis.verdict(problem, JOURNAL, None, 0) == {"found": []}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", list(advice.OTHERS)[:4])
+def test_advice_helps(name):
+    row = advice.TRIALS[name](None)
+    assert row["after"] < row["before"] / 2
+
+
+def test_all_the_advice_that_was_tried_helped():
+    for row in sweep.load(DOCS / "report.jsonl"):
+        for trial in row.get("rates", [row]) if "advice" in row else ():
+            assert trial["after"] <= (float("inf") if trial["before"] is None else trial["before"])
