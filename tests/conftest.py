@@ -3,6 +3,7 @@ import jax
 import pytest
 
 import compiling
+from helpers import DOCS
 from optaxclip._compat import xla
 
 jax.config.update("jax_num_cpu_devices", 8)
@@ -56,6 +57,20 @@ def x64():
     jax.config.update("jax_enable_x64", True)
     yield
     jax.config.update("jax_enable_x64", False)
+
+
+@pytest.fixture
+def check_tables(capsys, monkeypatch):
+    """Runs a script on a page's saved results. The page must hold each table that it prints."""
+    monkeypatch.delattr("multiprocessing.get_context")  # No run may be missing.
+
+    def check(script, page, *options):
+        script.main(["--results", str(DOCS / f"{page}.jsonl"), *options])
+        for block in capsys.readouterr().out.split("\n\n"):
+            shown = block if "|" in block else block.strip()  # A phrase may stand in a sentence.
+            assert shown in (DOCS / f"{page}.md").read_text()
+
+    return check
 
 
 @pytest.fixture

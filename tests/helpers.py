@@ -10,6 +10,7 @@ import pytest
 
 NAN, INF = float("nan"), float("inf")
 DATA = pathlib.Path(__file__).parent / "data"
+DOCS = pathlib.Path(__file__).parents[1] / "docs"
 RANKS = {f"r{len(shape)}": shape for shape in [(), (3,), (3, 4), (2, 3, 4), (2, 2, 3, 4)]}
 
 

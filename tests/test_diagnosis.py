@@ -1,25 +1,18 @@
 """The measurements of docs/report.md."""
 
-import pathlib
-
 import pytest
 
 import advice
 import diagnosis
 import sweep
 from faults import FAULTS, JOURNAL, LIMITED
-from helpers import slow
+from helpers import DOCS, slow
 
 pytestmark = [pytest.mark.usefixtures("standard_promotion"), pytest.mark.full_compiler]
 
-DOCS = pathlib.Path(__file__).parents[1] / "docs"
 
-
-def test_the_manual_shows_the_saved_results(capsys, monkeypatch):
-    monkeypatch.delattr("multiprocessing.get_context")  # No run may be missing.
-    diagnosis.main(["--results", str(DOCS / "report.jsonl")])
-    for table in capsys.readouterr().out.strip().split("\n\n"):
-        assert table in (DOCS / "report.md").read_text()
+def test_the_manual_shows_the_saved_results(check_tables):
+    check_tables(diagnosis, "report")
 
 
 @pytest.mark.parametrize(

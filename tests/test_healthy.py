@@ -1,16 +1,14 @@
 """No default may harm a healthy run, except where the manual says that it does."""
 
 import json
-import pathlib
 
 import pytest
 
 import healthy
-from helpers import close, slow
+from helpers import DOCS, close, slow
 
 pytestmark = [pytest.mark.usefixtures("standard_promotion"), pytest.mark.full_compiler]
 
-DOCS = pathlib.Path(__file__).parents[1] / "docs"
 RESULTS = DOCS / "healthy.jsonl"
 SAVED = {
     (row["problem"], row["method"]): row
@@ -18,11 +16,8 @@ SAVED = {
 }
 
 
-def test_the_manual_shows_the_saved_results(capsys, monkeypatch):
-    monkeypatch.delattr("multiprocessing.get_context")  # No run may be missing.
-    healthy.main(["--results", str(RESULTS)])
-    for table in capsys.readouterr().out.split("\n\n"):
-        assert table in (DOCS / "healthy.md").read_text()
+def test_the_manual_shows_the_saved_results(check_tables):
+    check_tables(healthy, "healthy")
 
 
 @pytest.mark.parametrize("kind", ["labels", slow("counts"), slow("rewards")])

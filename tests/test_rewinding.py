@@ -1,7 +1,5 @@
 """The measurements of docs/rewind.md."""
 
-import pathlib
-
 import numpy as np
 import pytest
 
@@ -9,14 +7,9 @@ import rewinding
 
 pytestmark = [pytest.mark.usefixtures("standard_promotion"), pytest.mark.full_compiler]
 
-DOCS = pathlib.Path(__file__).parents[1] / "docs"
 
-
-def test_the_manual_shows_the_saved_results(capsys, monkeypatch):
-    monkeypatch.delattr("multiprocessing.get_context")  # No run may be missing.
-    rewinding.main(["--results", str(DOCS / "rewind.jsonl")])
-    for table in capsys.readouterr().out.strip().split("\n\n"):
-        assert table in (DOCS / "rewind.md").read_text()
+def test_the_manual_shows_the_saved_results(check_tables):
+    check_tables(rewinding, "rewind")
 
 
 @pytest.mark.slow

@@ -1,7 +1,6 @@
 """The study's tasks, its report, and the results that the manual shows."""
 
 import json
-import pathlib
 
 import jax
 import jax.numpy as jnp
@@ -13,11 +12,10 @@ import networks
 import pretrained
 import study
 import study_report
-from helpers import close, random_like
+from helpers import DOCS, close, random_like
 
 pytestmark = pytest.mark.usefixtures("standard_promotion")
 
-DOCS = pathlib.Path(__file__).parents[1] / "docs"
 CASE = ("toy", "AdamW")
 
 
@@ -66,11 +64,8 @@ def test_each_tuned_rate_is_the_best_of_a_global_limit():
     assert len(results.cases) == sum(len(x.tuned) for x in study.TASKS.values())
 
 
-def test_the_manual_shows_the_saved_results(tmp_path, capsys, monkeypatch):
-    monkeypatch.delattr("multiprocessing.get_context")  # No run may be missing.
-    study.main(["--results", str(DOCS / "study.jsonl"), "--picture", str(tmp_path / "study.png")])
-    for table in capsys.readouterr().out.split("\n\n"):
-        assert table in (DOCS / "study.md").read_text()
+def test_the_manual_shows_the_saved_results(tmp_path, check_tables):
+    check_tables(study, "study", "--picture", str(tmp_path / "study.png"))
     assert (tmp_path / "study.png").read_bytes().startswith(b"\x89PNG")
 
 

@@ -23,6 +23,8 @@ from optaxclip._tree.paths import flatten, natural_order
 
 _BATCH = 2**24  # Bytes. Orbax reads smaller arrays together, since each call of it takes a while.
 _FLAX_ARRAY, _FLAX_SCALAR = 1, 3  # Its codes among msgpack's extension types.
+# Flax's bytes begin with msgpack's header of a map that is not empty.
+_FLAX_STARTS = tuple(bytes([x]) for x in (*range(0x81, 0x90), 0xDE, 0xDF))
 _CHUNKED = "__msgpack_chunked_array__"  # Flax's mark on an array of over a gigabyte.
 _OTHER_FORMATS = {b"\x93NUMP": "holds bare arrays", b"PK": "is a zip archive"}
 _OTHER_FORMATS |= {bytes([0x80, protocol]): "is a pickle" for protocol in range(2, 6)}
@@ -91,12 +93,7 @@ def _first_bytes(path: pathlib.Path) -> bytes:
 
 
 def _is_flax(path: pathlib.Path) -> bool:
-    """They begin with msgpack's header of a map that is not empty."""
-    return path.is_file() and _first_bytes(path)[:1] in map(_byte, [*range(0x81, 0x90), 0xDE, 0xDF])
-
-
-def _byte(value: int) -> bytes:
-    return bytes([value])
+    return path.is_file() and _first_bytes(path).startswith(_FLAX_STARTS)
 
 
 def _extra(module: str) -> Any:

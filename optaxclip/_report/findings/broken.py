@@ -9,6 +9,7 @@ from optaxclip._report.findings.loss import ran_away
 from optaxclip._report.findings.norms import rose_before
 from optaxclip._report.findings.run import (
     ENOUGH,
+    GO_BACK,
     Harm,
     Note,
     Occurrence,
@@ -22,7 +23,6 @@ from optaxclip._step.journal import Event
 from optaxclip._tree.paths import abridge
 
 _MOST_APART = 4  # Later events that get findings of their own. More share one line.
-_GO_BACK = "Resume from a checkpoint that was saved before that."
 _LOOK = "Look for a log, root, division or exp, or replay that call under jax_debug_nans."
 _SCHEDULE = "Check the learning rate's schedule, and whether the optimizer's eps is zero."
 
@@ -40,6 +40,10 @@ def weights(run: Run) -> Iterator[Note]:
         evidence.append("Their norm is infinite, so the cap limits nothing.")
     advice = "No update can mend that. Resume from a checkpoint whose weights are finite."
     yield Note("weights", Harm.LOST, evidence, [advice], call, _unless_all(run, groups))
+
+
+def _has_spoiled_arrays(run: Run) -> bool:
+    return bool(run.arrays.moments) or any(weights(run))
 
 
 def moments(run: Run) -> Iterator[Note]:
@@ -126,7 +130,7 @@ def _first_nan(run: Run, m: Part, call: int, in_loss: bool) -> Note:
     if final and (by_norms or by_loss):
         what = "norms" if by_norms else "loss"
         evidence.append(f"The {what} rose before it, so the run diverged.")
-        advice = [f"Lower the learning rate. {_GO_BACK}"]
+        advice = [f"Lower the learning rate. {GO_BACK}"]
     return Note("nonfinite", Harm.LOST if final else Harm.PASSED, evidence, advice, call, hit)
 
 
@@ -147,7 +151,7 @@ def _when(event: Occurrence) -> str:
 
 def updates(run: Run) -> Iterator[Note]:
     """Spoiled arrays have findings of their own."""
-    if run.arrays.moments or any(weights(run)):
+    if _has_spoiled_arrays(run):
         return
     events = run.journal.of(Event.UPDATE) if run.journal else []
     for event in events[-_MOST_APART:]:
@@ -229,12 +233,12 @@ def _causes(g: Part, spoiled: int | None) -> str:
 
 def _why_stuck(run: Run, g: Part, spoiled: int | None) -> list[str]:
     """Only what no other finding says."""
-    if run.arrays.moments or any(weights(run)) or any(x.count("stuck") for x in run.each("rewind")):
+    if _has_spoiled_arrays(run) or any(x.count("stuck") for x in run.each("rewind")):
         return []
     norm = g["norm"][0]
     if np.isfinite(norm) and (spoiled or 0) < g.count("skipped_steps"):
         if run.journal and run.journal.of(Event.LOSS, Event.UPDATE):
-            return [_GO_BACK]
+            return [GO_BACK]
         return [f"The latest gradient had a norm of {number(norm)}.", _causes(g, spoiled)]
     advice = ["The weights may hold a NaN. To know, pass them to oc.report as well."]
     if run.arrays.saw_weights or run.journal:

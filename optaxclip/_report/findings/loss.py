@@ -4,7 +4,16 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from optaxclip._report.findings.run import ENOUGH, Harm, Journal, Note, Run, number, rolling
+from optaxclip._report.findings.run import (
+    ENOUGH,
+    GO_BACK,
+    Harm,
+    Journal,
+    Note,
+    Run,
+    number,
+    rolling,
+)
 
 _CALLS = 32  # Over which the loss is smoothed.
 # A rise counts above all of these: times one call's noise, a share of the best loss, and a share
@@ -40,7 +49,7 @@ def risen(run: Run) -> Iterator[Note]:
     evidence += _beside(journal, call)
     advice = [
         "See what changed there, in the data or the learning rate. If nothing did, lower the rate.",
-        "Resume from a checkpoint that was saved before that.",
+        GO_BACK,
     ]
     yield Note("loss", Harm.LOST, evidence, advice, call)
 

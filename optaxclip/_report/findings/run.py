@@ -13,6 +13,7 @@ from optaxclip._step.journal import EVENTS, LOGGED, TRACKS, Event, bin_width
 from optaxclip._tree.paths import abridge
 
 ENOUGH = 10  # Calls, before a share of them or a stretch of them means anything.
+GO_BACK = "Resume from a checkpoint that was saved before that."
 
 Kind = Literal[
     "nonfinite",
