@@ -65,7 +65,8 @@ def spam_clip(
     """
     checks.in_range(decay, "decay", 0, 1)
     checks.step_count(warmup, "warmup", 0)
-    checks.step_count(reset_every, "reset_every", 1)
+    if not checks.is_traced(reset_every):
+        checks.count(reset_every, "reset_every", 1)
     if not any(map(checks.is_traced, (warmup, reset_every))) and warmup >= reset_every:
         raise ValueError(f"`warmup` must be below `reset_every`, {reset_every}, or it never ends.")
     options = Options(GLOBAL, None, stacked, include, exclude, nonfinite, specs)

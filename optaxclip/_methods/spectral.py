@@ -65,7 +65,7 @@ def soft_spectral_clip(
         >>> print(f"{clipped[0, 0]:.2f} {clipped[1, 1]:.2f}")
         3.98 2.40
     """
-    count, limit = checks.integer(steps, "steps", 1), Limit(max_norm, "max_norm")
+    count, limit = checks.count(steps, "steps", 1, 1000), Limit(max_norm, "max_norm")
     if limit.patterns is None:
         limit.require_single("or give a {pattern: limit} dict")
     options = Options(GLOBAL, None, stacked, include, exclude, nonfinite, specs)

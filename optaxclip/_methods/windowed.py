@@ -64,7 +64,7 @@ def clip_by_median(
         4.0
     """
     checks.ratio(ratio, "ratio")
-    length = checks.integer(window, "window", 1)
+    length = checks.count(window, "window", 1, checks.LONGEST_WINDOW)
     if recurring is not None and checks.integer(recurring, "recurring", 1) > length:
         raise ValueError(f"`recurring` must be at most `window`, {length}; got {recurring}.")
 
@@ -123,7 +123,7 @@ def autoclip(
     """
     checks.in_range(percentile, "percentile", 0, 100)
     checks.choice(include_current, "include_current", (True, False))
-    length = checks.integer(window, "window", 1)
+    length = checks.count(window, "window", 1, checks.LONGEST_WINDOW)
 
     def init(groups: int) -> Window:
         return windows.empty(groups, length)
@@ -168,7 +168,7 @@ def clip_by_rolling_std(
         2.5
     """
     checks.in_range(sigma, "sigma", 0)
-    length = checks.integer(window, "window", 2)
+    length = checks.count(window, "window", 2, checks.LONGEST_WINDOW)
 
     def init(groups: int) -> Window:
         return windows.empty(groups, length)

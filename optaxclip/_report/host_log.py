@@ -52,7 +52,7 @@ def with_logging(
     checks.transformation(tx, "tx")
     if log is not None and not callable(log):
         raise TypeError(f"`log` must be a function of (step, metrics), or None; got {log!r}.")
-    period = checks.integer(every, "every", 1)
+    period = checks.count(every, "every", 1)
     inner, printer = optax.with_extra_args_support(tx), _Printer()
 
     def on_host(calls: Any, states: Any) -> np.bool_:

@@ -52,6 +52,7 @@ ALGORITHMS: dict[str, Callable[..., optax.GradientTransformationExtraArgs]] = {
 }
 _ALIASES = {function.__name__: name for name, function in ALGORITHMS.items() if name != "none"}
 _ALIASES |= {name.removesuffix("_norm"): name for name in ALGORITHMS} | {"norm": "global_norm"}
+METHOD_KEYS = {key for f in ALGORITHMS.values() for key in inspect.signature(f).parameters}
 _STEP_KEYS = (
     "brake",
     "typical_loss",
@@ -72,6 +73,7 @@ def settings(config: Any, argument: str) -> dict[str, Any]:
     for ours in ALGORITHMS.values():  # Or it would pass for a schedule.
         if config is ours or config is getattr(optax, ours.__name__, ours):
             raise TypeError(f"`{argument}` is not yet a clipper. Call it: {ours.__name__}(...).")
+    values.bounded(config, argument)
     if values.is_mapping(config) and not values.is_schedule(config):
         return foreign.translate(values.keys(config, argument))
     if isinstance(config, str) and not values.is_number(config) and not values.is_off(config):
@@ -100,15 +102,14 @@ def build(
     parameters = inspect.signature(function).parameters
     options = {"specs": specs} | {key: options[key] for key in options if key != "algorithm"}
     if function is _off:  # `algorithm=none` on a command line leaves a file's other keys behind.
-        known = {key for f in ALGORITHMS.values() for key in inspect.signature(f).parameters}
-        unused = [key for key in options if key in known - {"specs"} and options[key] is not None]
+        unused = [x for x in options if x in METHOD_KEYS - {"specs"} and options[x] is not None]
         if blank and unused:
             warnings.warn(
                 f"`algorithm` is blank, so nothing is clipped and {unused[0]!r} is unused. Name "
                 'an algorithm, or write "off" if that is meant.',
                 stacklevel=3,
             )
-        options = {key: value for key, value in options.items() if key not in known}
+        options = {key: value for key, value in options.items() if key not in METHOD_KEYS}
     for key in options:
         if key in _STEP_KEYS and key not in parameters:
             spelt = "Accumulation" if key == "accumulate" else f"The key {key!r}"

@@ -5,15 +5,20 @@ import typing
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+import jax
+import numpy as np
 import optax
 
+from optaxclip._tree import checks
 from optaxclip._tree.checks import plain
 from optaxclip._tree.grouping import Preset
 
+_MOST_VALUES, _MOST_LEVELS = 100_000, 32
 _NULL = ("none", "null")
 _VERBATIM = ("name", "specs", "weight_by")
 _WORDS = ("mode", "layout", "nonfinite", "reduce", "interpolate_type")
-_FLAGS = ("include_current", "allow_growth", "relative", "quiet", "staircase", "monitor")
+_FLAGS = ("include_current", "allow_growth", "relative", "quiet", "staircase", "monitor", "journal")
+_ZERO_IS_OFF = ("skip_above", "skip_ratio", "skip_sigma", "spike_ratio", "max_change")
 _SWITCH = {"true": True, "on": True, "yes": True, "false": False, "off": False, "no": False}
 _PATTERNS = ("per", "stacked", "include", "exclude", "query", "key")
 _SCHEDULES = {
@@ -49,6 +54,24 @@ def is_mapping(value: Any) -> bool:
     return hasattr(value, "items")
 
 
+def bounded(config: Any, argument: str = "config") -> Any:
+    """Refuses what would hang or overflow the stack, as a few YAML aliases can."""
+    pending, seen = [(config, argument, 0)], 0
+    while pending:
+        value, key, level = pending.pop()
+        seen += 1
+        if seen > _MOST_VALUES or level > _MOST_LEVELS:
+            raise ValueError(
+                f"`{key}` is too large or holds itself. With its aliases expanded, a config may "
+                f"have {_MOST_VALUES:,} values and {_MOST_LEVELS} levels."
+            )
+        if is_mapping(value):
+            pending += [(x, key if level else name, level + 1) for name, x in value.items()]
+        elif isinstance(value, Sequence) and not isinstance(value, str | bytes):
+            pending += [(x, key, level + 1) for x in value]
+    return config
+
+
 def keys(config: Any, argument: str) -> dict[str, Any]:
     """A copy of a mapping, with its keys in one spelling."""
     options: dict[str, Any] = {}
@@ -78,15 +101,12 @@ def call(
 def read(function: Callable[..., Any], options: Mapping[str, Any]) -> dict[str, Any]:
     """A blank value stands for the default, unless None has a meaning there."""
     hints = typing.get_type_hints(function)
-    arguments = {key: _argument(key, value) for key, value in options.items()}
-    return {
-        key: value
-        for key, value in arguments.items()
-        if value is not None or type(None) in typing.get_args(hints.get(key))
-    }
+    nullable = {key for key in options if type(None) in typing.get_args(hints.get(key))}
+    arguments = {key: _argument(key, value, key in nullable) for key, value in options.items()}
+    return {key: value for key, value in arguments.items() if value is not None or key in nullable}
 
 
-def _argument(key: str, value: Any) -> Any:
+def _argument(key: str, value: Any, nullable: bool) -> Any:
     text = word(value) if isinstance(value, str) else ""
     if key in _VERBATIM and not (key == "weight_by" and text in _NULL):
         return value
@@ -95,7 +115,7 @@ def _argument(key: str, value: Any) -> Any:
     if key in _WORDS:
         return text or value
     if key in _FLAGS:
-        return {"true": True, "false": False}.get(text, value)
+        return _SWITCH.get(text, value)
     if key in ("brake", "rewind") and text in _SWITCH:
         return _SWITCH[text]
     if key == "per" and text.upper() in Preset.__members__:
@@ -104,7 +124,10 @@ def _argument(key: str, value: Any) -> Any:
         return value
     if key == "boundaries_and_scales" and is_mapping(value):
         return {number(step, key): number(scale, key) for step, scale in value.items()}
-    return number(value, key)
+    if nullable and is_off(value):
+        return None
+    value = number(value, key)
+    return None if key in _ZERO_IS_OFF and type(value) in (int, float) and value == 0 else value
 
 
 def number(value: Any, key: str) -> Any:
@@ -113,6 +136,8 @@ def number(value: Any, key: str) -> Any:
         return _schedule(keys(value, key), key)
     if is_mapping(value):
         return {str(k) if isinstance(k, int) else k: number(v, key) for k, v in value.items()}
+    if isinstance(value, int) and abs(value) > checks.LARGEST_COUNT:
+        value = str(value)  # JAX takes it only as a float.
     if not isinstance(value, str):
         return [number(v, key) for v in value] if isinstance(value, Sequence) else value
     if word(value) in _NULL:
@@ -128,4 +153,10 @@ def _schedule(options: dict[str, Any], key: str) -> Any:
         raise ValueError(
             f"`{key}` names the unknown schedule {given!r}. Use one of: {', '.join(_SCHEDULES)}."
         )
-    return call(_SCHEDULES[name], options, f"schedule {name} of `{key}`")
+    title = f"schedule {name} of `{key}`"
+    schedule = call(_SCHEDULES[name], options, title)
+    with jax.ensure_compile_time_eval(), jax.numpy_dtype_promotion("standard"):
+        ends = [schedule(step) for step in (0, checks.LARGEST_COUNT // 2)]
+    if any(not checks.is_traced(x) and np.isnan(x).any() for x in ends):
+        raise ValueError(f"The {title} starts or ends at NaN. Check its arguments: {options}.")
+    return schedule

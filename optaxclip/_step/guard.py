@@ -157,7 +157,7 @@ class Guard:
         self._window = 0
         if sigma is not None or ratio is not None:
             least = 2 if ratio is None else _NORMS_FOR_A_MEDIAN
-            self._window = checks.integer(window, "window", least)
+            self._window = checks.count(window, "window", least, checks.LONGEST_WINDOW)
 
     def _first_history(self) -> Window | None:
         return windows.empty(2, self._window) if self._window else None

@@ -76,7 +76,7 @@ class Step:
         rewinds: Any,
         revise: Callable[..., Any] = lambda state, *_: state,
     ):
-        every = every if callable(every) else checks.integer(every, "accumulate", 1)
+        every = every if callable(every) else checks.count(every, "accumulate", 1)
         checks.weight_keyword(weight_by, "tokens")
         self.mover, self.options = mover, mover.options
         self.clipper = optax.with_extra_args_support(clipper)

@@ -9,6 +9,8 @@ import jax.numpy as jnp
 import numpy as np
 
 STEP_KEYWORDS = ("value", "loss_scale", "skip", "flush")
+LARGEST_COUNT = 2**31 - 1  # The state's counters are int32.
+LONGEST_WINDOW = 10_000_000  # 40 MB for each group.
 
 
 def is_traced(value: Any) -> bool:
@@ -59,6 +61,12 @@ def integer(value: Any, argument: str, low: float = -math.inf) -> int:
         least = f" of at least {low}" if low > -math.inf else ""
         raise ValueError(f"`{argument}` must be an integer{least}, got {value}.")
     return int(number)
+
+
+def count(value: Any, argument: str, low: int, high: int = LARGEST_COUNT) -> int:
+    if (number := integer(value, argument, low)) > high:
+        raise ValueError(f"`{argument}` must be at most {high:,}, got {value}.")
+    return number
 
 
 def step_count(value: Any, argument: str, low: int) -> None:

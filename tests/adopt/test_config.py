@@ -1,3 +1,4 @@
+import functools
 import json
 
 import jax
@@ -241,7 +242,7 @@ def test_a_blank_algorithm_is_off_and_says_so(optimizer):
         ({"clipper": 1, "max_norm": 1}, "Unknown key 'max_norm' beside 'clipper'"),
         ({"accumulate": 2, "accumulate_grad_batches": 2}, "twice"),
         ({"gradient_accumulation_steps": 2.5}, "`gradient_accumulation_steps` must be an integer"),
-        ({"gradient_accumulation_steps": "auto"}, "must be a number .* 'auto'"),
+        ({"gradient_accumulation_steps": "auto"}, "from the Hugging Face file"),
         ({"monitor": {"pre": "*"}}, "Unknown key 'pre' for the monitor"),
     ],
 )
@@ -256,8 +257,8 @@ def test_mistakes_in_the_whole_step(config, message):
         {"max_grad_norm": 0},
         {"gradient_clipping": None},
         {"gradient_clipping_threshold": "0.0"},
-        {"clipping_type": "adaptive", "clipping_threshold": 0},
-        {"type": "norm", "max_norm": 0, "norm_type": 2},
+        {"clipping_type": "adaptive", "clipping_threshold": None},
+        {"type": "norm", "max_norm": None, "norm_type": 2},
         {"clipnorm": None, "clipvalue": None, "global_clipnorm": False},
         *[None, False, 0, "0.0", "off", "None"],
         {"algorithm": None},
@@ -271,6 +272,93 @@ def test_mistakes_in_the_whole_step(config, message):
 def test_off(config):
     grads = f32(1e30, NAN, 3)
     same_bits(once(oc.from_config(config), grads, unknown=1)[0], grads)
+
+
+@pytest.mark.parametrize(
+    ("config", "framework"),
+    [
+        ({"clipping_type": "adaptive", "clipping_threshold": 0}, "composer"),
+        ({"type": "norm", "max_norm": 0, "norm_type": 2}, "mmengine"),
+    ],
+)
+def test_a_zero_that_is_not_off_at_home_warns(config, framework):
+    with pytest.warns(UserWarning, match=f"zeroes every gradient.*framework='{framework}'"):
+        tx = oc.from_config(config)
+    assert tx.init(f32(0)) == optax.EmptyState()
+    close(once(tx, f32(3, 4))[0], [3, 4])
+
+
+def test_accumulation_without_a_limit_warns():
+    with pytest.warns(UserWarning, match="nothing is clipped.* would clip at 1.*framework="):
+        tx = oc.from_config({"Gradient-Accumulation-Steps": 2}, optax.identity())
+    close(run(tx, f32(10, 30))[0], [0, 20])
+    oc.from_config({"gradient_accumulation_steps": 2, "max_grad_norm": None}, SGD)
+
+
+@pytest.mark.parametrize("off", [0, "0.0", "off", "OFF", False, "false"])
+def test_each_way_to_turn_an_option_off(off):
+    keys = ["skip_above", "skip_ratio", "skip_sigma", "max_change", "spike_ratio"]
+    config = dict.fromkeys(keys, off) | {"algorithm": "stabilize", "monitor": "off"}
+    tx = oc.from_config(config, optax.sgd(1.0))
+    assert tx.init(f32(0))[0] == optax.EmptyState()
+    close(run(tx, f32(1, 2, 3, 4, 5, 6, 900), f32(0)[0])[0], [-1, -2, -3, -4, -5, -6, -900])
+
+
+def test_off_is_refused_where_there_is_nothing_to_turn_off():
+    with pytest.raises(ValueError, match="`warmup` must be a number"):
+        oc.from_config({"algorithm": "zclip", "warmup": "off"})
+
+
+def aliases(lines):
+    rows = [f"  k{i + 1}: &a{i + 1} [*a{i}, *a{i}]" for i in range(lines)]
+    return yaml.safe_load("\n".join(["max_norm:", "  k0: &a0 1", *rows]))
+
+
+def nested(levels):
+    return functools.reduce(lambda inner, _: {"a": inner}, range(levels), 1)
+
+
+NAN_START = {"schedule": "linear", "init_value": "nan", "end_value": 1, "transition_steps": 9}
+NAN_LATER = NAN_START | {"init_value": "inf"}
+TOO_LARGE = "`max_norm` is too large .* 100,000 values and 32 levels"
+
+
+@pytest.mark.usefixtures("standard_promotion")
+@pytest.mark.parametrize(
+    ("make", "message"),
+    [
+        (lambda: aliases(30), TOO_LARGE),
+        (lambda: yaml.safe_load("max_norm: &a [*a]"), TOO_LARGE),
+        (lambda: {"max_norm": nested(5000)}, TOO_LARGE),
+        (lambda: aliases(30)["max_norm"]["k30"], "`config` is too large"),
+        (lambda: {"algorithm": "median", "window": "1e9"}, "`window` must be at most 10,000,000"),
+        (lambda: {"algorithm": "autoclip", "window": 1e9}, "`window` must be at most"),
+        (lambda: {"algorithm": "rolling_std", "window": 10**9}, "`window` must be at most"),
+        (lambda: {"accumulate": 2**31}, "`accumulate` must be at most 2,147,483,647"),
+        (lambda: {"accumulate_grad_batches": 2**31}, "`accumulate_grad_batches` must be at most"),
+        (lambda: {"algorithm": "spam", "reset_every": 2**31}, "`reset_every` must be at most"),
+        (lambda: {"algorithm": "soft_spectral", "max_norm": 1, "steps": 1e9}, "`steps` .* 1,000"),
+        (lambda: {"max_norm": NAN_START}, "linear of `max_norm` starts or ends at NaN"),
+        (lambda: {"skip_above": NAN_LATER}, "of `skip_above` starts or ends at NaN"),
+    ],
+)
+def test_limits_on_size(make, message):
+    with pytest.raises(ValueError, match=message):
+        oc.from_config(make(), SGD)
+
+
+def test_an_integer_too_large_for_jax_is_read_as_a_float():
+    tx = oc.from_config({"algorithm": "agc", "clipping": 2**-40, "eps": 2**41})
+    close(jax.jit(tx.update)(f32(3, 4), tx.init(f32(0, 0)), f32(0, 0))[0], [1.2, 1.6])
+
+
+@pytest.mark.usefixtures("standard_promotion")
+def test_a_schedule_is_read_under_jit():
+    def clipped(first, grads):
+        tx = oc.from_config({"schedule": "constant", "value": first})
+        return tx.update(grads, tx.init(grads))[0]
+
+    close(jax.jit(clipped)(2.5, f32(3, 4)), [1.5, 2])
 
 
 def test_an_explicit_limit_of_zero_gives_zeros():
