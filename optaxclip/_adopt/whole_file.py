@@ -33,7 +33,8 @@ def _section(value: Any, key: str) -> Section:
             f"`{key}` must be a mapping, as yaml.safe_load or json.load gives for the file; "
             f"got a {type(value).__name__}."
         )
-    return {values.word(key): functools.partial(value.__getitem__, key) for key in value}
+    # The table spells "no such key" as an empty one, which a `device_map` can hold.
+    return {values.word(x): functools.partial(value.__getitem__, x) for x in value if x != ""}
 
 
 def _enter(outer: Section, key: str) -> Section:

@@ -25,6 +25,7 @@ FILES = [
     ("huggingface", "{max_grad_norm: 3e-1, name: run, exclude: [a], type: sft}", at_norm(0.3), 1),
     ("huggingface", "{max_grad_norm: 0, gradient_clipping: 5}", OFF, 1),
     ("huggingface", "{max_grad_norm: -1}", OFF, 1),
+    ("huggingface", "{device_map: {'': 0}, '': 1}", at_norm(1), 1),
     ("huggingface", "{max_grad_norm: null, gradient_accumulation_steps: null}", OFF, 1),
     ("Hugging-Face", "{Max-Grad-Norm: '2', seed: 1, Seed: 2}", at_norm(2), 1),
     ("deepspeed", "{zero_optimization: {stage: 2}, gradient_accumulation_steps: 4}", at_norm(1), 4),
