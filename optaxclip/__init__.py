@@ -1,19 +1,22 @@
 """Gradient clipping for JAX, as composable Optax transformations.
 
-`stabilize(optimizer)` needs no limit. Elsewhere, a limit (`max_norm`, `threshold`, `clipping`,
-`max_ratio`, `max_value`) is a number, an Optax schedule, a `{pattern: limit}` dict, an array, or
-None for no limit. The clippers also share these options:
+Start with `stabilize(optimizer, brake=True)`, which needs no limit, and `report(opt_state)`.
+Elsewhere, a limit (`max_norm`, `threshold`, `clipping`, `max_ratio`, `max_value`) is a number, an
+Optax schedule, a `{pattern: limit}` dict, an array, or None for no limit.
 
-- `per`: which leaves are measured and scaled together. A pattern such as `"flows_*"` or a list of
-  them, a `{name: patterns}` dict, `oc.GLOBAL`, `oc.LEAF` or `oc.labels(...)`.
-- `ord`: the p of the norm. None (2), a positive number or `"inf"`.
-- `stacked`: the nodes whose leaves hold scanned layers. Patterns, or a `{pattern: axis}` dict.
-  Stacks may nest.
-- `include`, `exclude`: which leaves are clipped at all. A pattern, a compiled regex, a boolean
-  mask, `oc.where(...)`, or a list of these.
-- `nonfinite`: what becomes of a group that holds a NaN or Inf. `"propagate"` or `"zero"`.
-- `specs`: inside `shard_map` or `pmap`, the `PartitionSpec`s that say how the gradients are split.
-- `name`: the prefix of the keys in `oc.metrics`.
+Shared options:
+    max_norm: The largest norm. A number, a schedule, a `{pattern: limit}` dict, or None to measure.
+    per: Which leaves are measured together. A pattern such as `"flows_*"` or a list of them, a
+        `{name: patterns}` dict, `oc.GLOBAL`, `oc.LEAF` or `oc.labels(...)`.
+    ord: The p of the norm: None (2), a positive number or `"inf"`.
+    stacked: The nodes whose leaves hold scanned layers. Patterns, or a `{pattern: axis}` dict.
+    include: Only these leaves count. A pattern, a compiled regex, a boolean mask, `oc.where(...)`,
+        or a list of these.
+    exclude: Leaves to leave alone, in the same forms. It beats `include`.
+    nonfinite: What a group becomes if it holds a NaN or Inf, or its limit is NaN. `"propagate"`
+        makes it all NaN, for a later guard to see, and `"zero"` zeroes it.
+    specs: Inside `shard_map` or `pmap`, the `PartitionSpec`s that say how the leaves are split.
+    name: The prefix of its keys in `oc.metrics`.
 """
 
 from optaxclip import plot as plot
@@ -44,6 +47,7 @@ from optaxclip._report.describe import describe
 from optaxclip._report.host_log import with_logging
 from optaxclip._report.metrics import metrics
 from optaxclip._report.report import Report, report
+from optaxclip._settings import docstrings as _docstrings
 from optaxclip._step.assemble import with_clipping
 from optaxclip._step.guard import skip_bad_steps
 from optaxclip._step.keywords import unscale
@@ -53,7 +57,7 @@ from optaxclip._tree.grouping import GLOBAL, LEAF, UNIT, labels
 from optaxclip._tree.patterns import optional
 from optaxclip._tree.selection import where
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 __all__ = [
     "GLOBAL",
@@ -102,3 +106,9 @@ __all__ = [
 ]
 
 _stored.restore_modules(globals())
+
+_docstrings.share(
+    {name: globals()[name] for name in __all__ if name.islower()},
+    __doc__,
+    like={"stabilize": with_clipping, "clip": clip_by_value, "clip_grad_value": clip_by_value},
+)

@@ -142,6 +142,6 @@ def first_value(record: Node, field: str) -> int:
 
 def _unknown(record: Node) -> ValueError:
     return ValueError(
-        f"{record.where} starts afresh, but an outline does not tell how. Pass new_tx.init(params) "
+        f"{record.where} starts afresh, but shapes do not tell how. Pass new_tx.init(params) "
         "itself, under jit if memory is short. In NNX, upgrade optimizer.opt_state."
     )

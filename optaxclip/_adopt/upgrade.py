@@ -31,13 +31,13 @@ def upgrade_state(old_state: Any, new_state: Any) -> Any:
     Args:
         old_state: The optimizer state of the run, or what Orbax or Flax restores of it without a
             target.
-        new_state: `new_tx.init(params)`, or its outline from `jax.eval_shape`. The result has its
+        new_state: `new_tx.init(params)`, or its shapes from `jax.eval_shape`. The result has its
             structure, dtypes and shardings. Under `jit`, both states may be traced.
 
     Raises:
         ValueError: If the two differ in more than clipping, skipping and accumulation, or if a
             partly accumulated gradient would be lost. Also if that cannot be told under `jit`, or
-            if an outline lacks values that only `init` knows, such as your own rule's.
+            if shapes lack values that only `init` knows, such as your own rule's.
 
     Examples:
         >>> params = jnp.ones(2)
@@ -48,7 +48,7 @@ def upgrade_state(old_state: Any, new_state: Any) -> Any:
         1
     """
     if any(map(is_outline, jax.tree.leaves(old_state))):
-        raise TypeError("`old_state` is only an outline. Restore the checkpoint into it first.")
+        raise TypeError("`old_state` holds only shapes. Restore the checkpoint into it first.")
     (old, old_lifted), (new, new_lifted) = (
         nodes.read(old_state, "old_state"),
         nodes.read(new_state, "new_state"),

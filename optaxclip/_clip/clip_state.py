@@ -1,4 +1,4 @@
-"""The state of a clipper. Its fields are a stored format: see docs/architecture.md."""
+"""The state of a clipper. Its fields are a stored format: see CONTRIBUTING.md."""
 
 import zlib
 from collections.abc import Iterable

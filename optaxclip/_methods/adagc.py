@@ -50,8 +50,6 @@ def adagc(
     average that falls 1000 times behind the norms catches up. So a leaf behind a zero-initialised
     layer is not silenced for good.
 
-    For the shared options, see `help(optaxclip)`.
-
     Args:
         ratio: How far above its average a norm may rise.
         decay: Of the moving average.

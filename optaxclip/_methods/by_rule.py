@@ -33,8 +33,6 @@ def clip_by_rule(
 ) -> optax.GradientTransformationExtraArgs:
     """Clips each group to the limit that your rule gives it.
 
-    For the shared options, see `help(optaxclip)`.
-
     Args:
         rule: A function from a `Measurement` to limits, or a `Rule` if it needs state.
 

@@ -29,8 +29,6 @@ def clip_by_global_norm(
 ) -> optax.GradientTransformationExtraArgs:
     """Scales the whole gradient down to a norm of at most `max_norm`, keeping its direction.
 
-    For the shared options, see `help(optaxclip)`.
-
     Examples:
         >>> grads = jnp.array([3e20, 4e20])
         >>> tx = oc.clip_by_global_norm(1.0)
@@ -55,8 +53,6 @@ def clip_by_subtree_norm(
     name: str = "clip",
 ) -> optax.GradientTransformationExtraArgs:
     """Clips each subtree on its own, so that one exploding flow does not shrink the others.
-
-    For the shared options, see `help(optaxclip)`.
 
     Args:
         max_norm: The largest norm that a group may have.
@@ -86,8 +82,6 @@ def clip_by_leaf_norm(
 ) -> optax.GradientTransformationExtraArgs:
     """Clips each leaf on its own, as Keras's `clipnorm` does.
 
-    For the shared options, see `help(optaxclip)`.
-
     Examples:
         >>> grads = [jnp.array([4.0]), jnp.array([0.5])]
         >>> tx = oc.clip_by_leaf_norm(1.0)
@@ -112,7 +106,8 @@ def clip_by_block_rms(
 
     The metrics report L2 norms, against the limit `threshold * sqrt(size)`.
 
-    For the shared options, see `help(optaxclip)`.
+    Args:
+        threshold: The largest root mean square.
 
     Examples:
         >>> grads = jnp.full(4, 8.0)

@@ -31,9 +31,8 @@ def tree_norm(
 ) -> Any:
     """The norm that the clippers use: summed in at least float32, and safe from overflow.
 
-    For the shared options, see `help(optaxclip)`.
-
     Args:
+        tree: Any tree of arrays.
         squared: Whether to return its square, which may overflow.
 
     Returns:
@@ -63,7 +62,9 @@ def clip_grad_norm(
 ) -> tuple[Any, Any]:
     """Clips by norm.
 
-    For the shared options, see `help(optaxclip)`.
+    Args:
+        grads: Any tree of arrays.
+        max_norm: The largest norm of a group. It cannot be a schedule.
 
     Returns:
         The clipped gradients, and their norm before clipping as `tree_norm` gives it.
@@ -92,7 +93,8 @@ def clip_grad_value(
 ) -> Any:
     """Clamps each element, as `clip_by_value` does.
 
-    For the shared options, see `help(optaxclip)`.
+    Args:
+        grads: Any tree of arrays.
 
     Examples:
         >>> print(oc.clip_grad_value(jnp.array([-3.0, 0.5]), 1.0))
@@ -119,7 +121,9 @@ def clip_backward(
     Put it between recurrent steps or flow layers. The cotangent is clipped as it arrives, so under
     loss scaling, multiply `max_norm` by the scale. Forward-mode differentiation is not defined.
 
-    For the shared options, see `help(optaxclip)`.
+    Args:
+        x: Any tree of arrays, such as a hidden state.
+        max_norm: The largest norm of a group's gradient. It cannot be a schedule.
 
     Examples:
         >>> loss = lambda x: 100 * oc.clip_backward(x, 1.0).sum()

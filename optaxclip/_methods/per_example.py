@@ -53,8 +53,6 @@ def clip_per_example(
 
     This gives no differential privacy. For that, use jax-privacy.
 
-    For the shared options, see `help(optaxclip)`.
-
     Args:
         max_norm: The largest norm that one example's gradient may have.
         reduce: `"mean"` or `"sum"`.

@@ -49,8 +49,6 @@ def qk_clip(
     `update` needs `params` and `max_logits={attention's path: each head's largest softmax input}`,
     with the layers of a stack on leading axes. A logit that is not finite leaves its head alone.
 
-    For the shared options, see `help(optaxclip)`.
-
     Args:
         threshold: The largest logit allowed.
         query: Patterns for the query projections, matched against paths without layer numbers. An

@@ -46,8 +46,6 @@ def spam_clip(
     Here an element whose moment is zero passes, so that rare embedding rows can learn. The state is
     a float32 copy of the parameters, and there are no metrics.
 
-    For the shared options, see `help(optaxclip)`.
-
     Args:
         threshold: The largest ratio of an element's square to its moment.
         decay: Of the moment, which follows the clamped squares and has no bias correction.

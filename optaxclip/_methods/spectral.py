@@ -45,8 +45,6 @@ def soft_spectral_clip(
     shrinks what is under the limit a little. It has no metrics, and gathers a matrix that is split
     over devices.
 
-    For the shared options, see `help(optaxclip)`.
-
     Args:
         max_norm: The bound on the spectral norm. A dict gives bounds by leaf.
         steps: Newton-Schulz iterations, of three matrix products each. A matrix whose shorter side

@@ -37,11 +37,17 @@ def stable_adamw(
     From Wortsman et al. 2023, arXiv 2304.13013. The learning rate of each leaf or layer is divided
     by the root mean square of `gradient / sqrt(second moment)`, where that is above 1.
 
-    The arguments mean what they do in `optax.adamw`, whose state it can take over. Moments
-    and updates are at least float32. `update` needs `params`. Like AdamW it never recovers from a
-    NaN, so put it in `with_clipping`. It has no metrics.
+    It can take over the state of `optax.adamw`. Moments and updates are at least float32. `update`
+    needs `params`. Like AdamW it never recovers from a NaN, so put it in `with_clipping`. It has no
+    metrics.
 
-    For the shared options, see `help(optaxclip)`.
+    Args:
+        learning_rate: A number or a schedule.
+        b1: The decay of the first moment.
+        b2: The decay of the second moment.
+        eps: Added to the root of the second moment.
+        weight_decay: A number or a schedule, which the learning rate multiplies.
+        mask: The leaves that decay, as in `optax.adamw`.
 
     Examples:
         >>> params, tx = jnp.zeros(1), oc.stable_adamw(1.0, b1=0.0, weight_decay=0.0)

@@ -48,8 +48,6 @@ def clip_by_update_ratio(
     It goes after the optimizer, and `update` needs `params`. It does not suit an optimizer that
     assumes its steps are taken whole: schedule-free, lookahead, or one with a line search.
 
-    For the shared options, see `help(optaxclip)`.
-
     Args:
         max_ratio: The largest ratio of update norm, learning rate included, to weight norm.
         min_param_norm: The least weight norm, so that weights that start at zero can move.

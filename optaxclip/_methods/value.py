@@ -25,8 +25,6 @@ def clip_by_value(
 ) -> optax.GradientTransformationExtraArgs:
     """Clamps each element. It measures nothing, so it costs no extra pass and has no metrics.
 
-    For the shared options, see `help(optaxclip)`.
-
     Args:
         max_value: The upper bound. A dict gives bounds by leaf, and an array broadcasts against
             each leaf. A complex element has its modulus bounded and keeps its phase.
@@ -55,7 +53,8 @@ def clip(
 ) -> optax.GradientTransformationExtraArgs:
     """Clamps each element to `[-max_delta, max_delta]`: `clip_by_value` under Optax's name.
 
-    For the shared options, see `help(optaxclip)`.
+    Args:
+        max_delta: The largest absolute value.
 
     Examples:
         >>> grads = jnp.array([-3.0, 0.5])

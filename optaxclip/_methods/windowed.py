@@ -44,15 +44,13 @@ def clip_by_median(
     The rule has no scale of its own. One wild norm does not move it, and it follows a lasting
     shift within half a window. Zero and non-finite norms are not recorded.
 
-    For the shared options, see `help(optaxclip)`.
-
     Args:
         ratio: How far above the median a norm may rise. None for no such limit.
         window: How many norms to keep, as they were before clipping.
         recurring: How many norms above the limit, in one window, make such norms ordinary. The
             limit is then `ratio` times the `recurring`-th largest, and at most 100 times the
             median. Of the norms above 100 times the median, two do not count. With None, a signal
-            that only some batches hold is cut away, such as that of rare labels.
+            that only some batches hold is clipped away, such as that of rare labels.
         max_norm: A fixed limit on top. It is the only one on the first gradient.
 
     Examples:
@@ -106,8 +104,6 @@ def autoclip(
     From Seetharaman et al. 2020, arXiv 2007.14469. The paper keeps all history, so the two agree
     for the first `window` steps.
 
-    For the shared options, see `help(optaxclip)`.
-
     Args:
         percentile: From 0 to 100. At 10, about nine steps in ten are clipped.
         window: How many norms to keep.
@@ -152,8 +148,6 @@ def clip_by_rolling_std(
     """Clips to `mean + sigma * std` of the earlier norms, as Levanter does.
 
     `std` is at least 1e-6, or 1e-5 of the mean if that is less.
-
-    For the shared options, see `help(optaxclip)`.
 
     Args:
         sigma: How many population standard deviations a norm may lie above the mean.

@@ -54,13 +54,11 @@ def zclip(
     From Kumar et al. 2025, arXiv 2504.02507. Here, statistics that fall 1000 times behind the norms
     catch up, and the paper's epsilon shrinks with norms below 0.1.
 
-    For the shared options, see `help(optaxclip)`.
-
     Args:
         z_threshold: The z-score above which a norm is a spike.
-        decay: Of the moving mean and variance, which follow the norms with spikes cut down.
+        decay: Of the moving mean and variance, which follow the norms after clipping.
         warmup: How many non-zero norms to gather first. Until then only `max_norm` applies.
-        mode: What a spike is cut to: `mean + std * z_threshold**2 / z` (`"reciprocal"`), the mean
+        mode: A spike's new norm: `mean + std * z_threshold**2 / z` (`"reciprocal"`), the mean
             (`"mean"`), or `mean + std * z_threshold` (`"max"`).
         max_norm: A fixed limit on top, which is all that acts where the usual norm is above it.
             None for no such limit.

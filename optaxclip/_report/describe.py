@@ -22,9 +22,10 @@ def describe(
 ) -> str:
     """A table of each group with its size and leaves, and of the leaves that are left out.
 
-    `params` may come from `jax.eval_shape`. `oc.UNIT` is shown by leaf, as its metrics are.
+    `oc.UNIT` is shown by leaf, as its metrics are.
 
-    For the shared options, see `help(optaxclip)`.
+    Args:
+        params: The weights, or their shapes from `jax.eval_shape`.
 
     Examples:
         >>> layer = {"w": jnp.ones((2, 3)), "b": jnp.ones(3)}

@@ -46,7 +46,7 @@ def with_clipping(
     optimize, brake. The optimizer never takes a step on a gradient that is not finite or whose
     square overflows.
 
-    `update` takes these keywords, which may be traced. Only `value` goes on to the optimizer.
+    `update` takes these keywords, which may be traced. Of them, the optimizer gets `value`.
 
     - `value`: the unscaled loss. If it is not finite, the call is bad.
     - `loss_scale`: what the loss was multiplied by.

@@ -1,4 +1,4 @@
-"""The brake: a limit on what one step may do to the loss. docs/brake.md has the formulas."""
+"""The brake: a limit on what one step may do to the loss. docs/stabilize.md has the rule."""
 
 from typing import Any, NamedTuple
 

@@ -65,8 +65,6 @@ def skip_bad_steps(
     overflows is bad unless `inner` holds one of this package's clippers. This guard cannot see what
     that clipper makes of it, whereas `with_clipping` does.
 
-    For the shared options, see `help(optaxclip)`.
-
     Args:
         inner: The transformation to protect, usually the clipper and the optimizer.
         max_norm: Also skip when the global norm is above this.

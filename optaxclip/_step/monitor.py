@@ -79,8 +79,6 @@ def monitor(
     non-finite calls. A guard hides bad calls from all that it wraps, so put the monitor first in
     the chain, or pass it as `with_clipping(..., monitor=...)`.
 
-    For the shared options, see `help(optaxclip)`. There is no `nonfinite`.
-
     Args:
         relative: Also report `ratio`, the norm over that of the group's weights. This costs a pass
             over them, and `update` needs `params`.

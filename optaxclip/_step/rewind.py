@@ -1,4 +1,4 @@
-"""When a run goes back to its good point, and how fast it goes on. docs/rewind.md has the rules."""
+"""When a run goes back to its good point, and how fast it goes on. See docs/stabilize.md."""
 
 from typing import Any, NamedTuple
 

@@ -25,9 +25,9 @@ from optaxclip._tree.selection import Selector
 
 # Smaller models, such as adapters, must move far for their size. See docs/stabilize.md.
 MIN_PARAM_NORM = 30.0
-# Of the last 50 norms. Fewer let corrupt batches in, and more lose a rare signal: docs/healthy.md.
+# Of the last 50 norms. Fewer let corrupt batches in, and more lose a rare signal: docs/evidence.md.
 RECURRING = 4
-# Under the brake the cap is only a backstop, and a tighter one holds Muon back: docs/study.md.
+# Under the brake the cap is only a backstop, and a tighter one holds Muon back.
 BRAKED_CHANGE = 0.02
 # The default is known by its identity, so a caller's own 0.005 is kept. A subclass of float or a
 # sentinel would change what optax.inject_hyperparams stores.
@@ -62,8 +62,7 @@ def stabilize(
     `update/`. A quiet monitor watches each leaf, so `report` can say which layer went wrong. If the
     next few norms show that the first gradient was wild, the optimizer starts afresh.
 
-    `update` needs `params`. Its keywords, and the options that are not listed here, are those of
-    `with_clipping`.
+    `update` needs `params`, and takes the keywords that it takes in `with_clipping`.
 
     Args:
         optimizer: Any Optax optimizer. For a schedule-free one or a line search, turn the cap off

@@ -29,6 +29,9 @@ Pattern = str | OptionalPattern
 def optional(pattern: str | re.Pattern[str]) -> OptionalPattern:
     """Marks a pattern that may match nothing, which is otherwise an error.
 
+    Args:
+        pattern: A pattern or a compiled regex.
+
     Examples:
         >>> tx = oc.clip_by_global_norm(1.0, exclude=oc.optional("head"))
         >>> state = tx.init({"body": jnp.ones(3)})

@@ -35,6 +35,9 @@ def where(predicate: Callable[[str, jax.ShapeDtypeStruct], bool]) -> Where:
     Selection happens while tracing, so `leaf` has a shape and a dtype but no values. In a stack,
     the predicate sees one layer at a time.
 
+    Args:
+        predicate: A function of the path, such as `"head/bias"`, and the leaf.
+
     Examples:
         >>> vectors = oc.where(lambda path, leaf: leaf.ndim < 2)
         >>> print(oc.tree_norm({"w": jnp.ones((2, 2)), "b": jnp.ones(9)}, exclude=vectors))

@@ -127,5 +127,5 @@ def test_what_cannot_be_known_raises():
     state = trained(oc.with_clipping(ADAM, 1.0, accumulate=2))
     with pytest.raises(ValueError, match=r"may hold a partly accumulated .* outside jit"):
         jax.jit(oc.upgrade_state)(state, ADAM.init(PARAMS))
-    with pytest.raises(TypeError, match="`old_state` is only an outline"):
+    with pytest.raises(TypeError, match="`old_state` holds only shapes"):
         oc.upgrade_state(jax.eval_shape(lambda: state), state)

@@ -2,6 +2,9 @@
 
 import inspect
 import pydoc
+import re
+import subprocess
+import sys
 import typing
 
 import pytest
@@ -44,5 +47,20 @@ def test_each_shared_option_reaches_its_own_check(entry):
             entry.factory(**entry.arguments | {option: -1})
 
 
-def test_the_package_explains_each_shared_option():
-    assert all(f"`{option}`" in oc.__doc__ for option in SHARED)
+@pytest.mark.parametrize("function", FUNCTIONS)
+def test_each_argument_is_explained_where_it_is_used(function):
+    section = inspect.getdoc(function).partition("\nArgs:\n")[2]
+    listed = re.findall(r"^    (\w+): \S", re.split(r"\n\n(?=\S)", section)[0], re.MULTILINE)
+    assert listed == list(inspect.signature(function).parameters)
+
+
+def test_a_functions_own_words_come_before_the_shared_ones():
+    assert "nonfinite: What a group becomes" in oc.zclip.__doc__
+    assert 'nonfinite: `"propagate"` clamps Inf' in oc.clip.__doc__
+    assert "exclude: Leaves that are frozen or are not gradients. The cap" in oc.stabilize.__doc__
+
+
+@pytest.mark.slow
+def test_it_imports_without_docstrings():
+    program = "import optaxclip; print(optaxclip.zclip.__doc__)"
+    assert subprocess.check_output([sys.executable, "-OO", "-c", program]).strip() == b"None"

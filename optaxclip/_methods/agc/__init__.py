@@ -46,8 +46,6 @@ def adaptive_grad_clip(
     From Brock et al. 2021, arXiv 2102.06171, who use 0.01 at batch size 4096, larger values at
     smaller batches, and leave the classifier unclipped. `update` needs `params`.
 
-    For the shared options, see `help(optaxclip)`.
-
     Args:
         clipping: The largest ratio of gradient norm to weight norm.
         eps: The least weight norm, so that weights that start at zero can move.
