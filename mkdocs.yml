@@ -4,30 +4,10 @@ theme:
   name: readthedocs
   highlightjs: true
 nav:
-  - index.md
-  - stabilize.md
-  - brake.md
-  - rewind.md
-  - blow-up.md
-  - choosing.md
-  - grouping.md
-  - training-step.md
-  - optimizers.md
-  - methods.md
-  - configs.md
-  - metrics.md
-  - loops.md
-  - rules.md
-  - sharding.md
-  - migrating.md
-  - examples.md
-  - study.md
-  - healthy.md
-  - report.md
-  - flow-study.md
-  - performance.md
-  - api.md
-  - architecture.md
+  - Start: [index.md, choosing.md, migrating.md]
+  - Guides: [stabilize.md, blow-up.md, training-step.md, loops.md, grouping.md, configs.md]
+  - Reference: [api.md, methods.md, evidence.md, architecture.md]
+exclude_docs: "*.py"
 validation:
   anchors: warn
   omitted_files: warn
@@ -37,9 +17,10 @@ plugins:
       handlers:
         python:
           options:
-            heading_level: 2
-            members_order: __all__
+            extensions: [docs/imported.py]
+            heading_level: 3
             separate_signature: true
             show_bases: false
-            show_root_toc_entry: false
+            show_root_full_path: false
+            show_root_heading: true
             show_source: false

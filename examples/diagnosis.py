@@ -1,4 +1,4 @@
-"""Scores `report` on planted faults and healthy runs, and tries its advice, for docs/report.md.
+"""Scores `report` on planted faults and healthy runs, and tries its advice.
 
 Each finished job is added to the results file, so an interrupted run resumes where it stopped.
 """
@@ -150,7 +150,7 @@ def is_late(row: dict) -> bool:
 
 def main(argv: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--results", type=pathlib.Path, default="runs/report.jsonl")
+    parser.add_argument("--results", type=pathlib.Path, default="runs/diagnosis.jsonl")
     args = parser.parse_args(argv)
     print(*tables(sweep.complete(args.results, jobs(), run)), sep="\n\n")
 

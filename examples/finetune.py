@@ -14,7 +14,7 @@ import optaxclip as oc
 import pretrained
 import tasks
 
-TUNED_RATE = 3e-5  # The best under a global limit of 1, in docs/study.md.
+TUNED_RATE = 3e-5  # The best under a global limit of 1, in results/study.md.
 
 
 def fine_tune(task: tasks.Task, tx: optax.GradientTransformation, title: str) -> tuple:

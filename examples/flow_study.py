@@ -1,4 +1,4 @@
-"""Compares clippers on deep flows, and prints the tables of docs/flow-study.md.
+"""Compares clippers on deep flows, and prints the tables of results/flow_study.md.
 
 Each finished run is added to the results file, so an interrupted study resumes where it stopped.
 """
@@ -127,7 +127,7 @@ def main(argv: list[str] | None = None) -> None:
             [str(depth), method, *summarize(runs[optimizer, depth, method])]
             for depth, method in itertools.product(args.depths, args.methods)
         ]
-        print(f"\n{optimizer}, learning rates {', '.join(map(str, RATES[optimizer]))}\n")
+        print(f"\n## {optimizer}, at rates of {', '.join(map(str, RATES[optimizer]))}\n")
         print(sweep.table([*header, "Diverged (by rate)"], rows))
 
 

@@ -1,4 +1,4 @@
-"""Asks whether each default harms a run that needs no protection, for docs/healthy.md.
+"""Asks whether each default harms a run that needs no protection, for results/healthy.md.
 
 Each finished job is added to the results file, so an interrupted run resumes where it stopped.
 """

@@ -1,4 +1,4 @@
-"""Asks whether `rewind` saves lost runs and spares healthy ones, for docs/rewind.md.
+"""Asks whether `rewind` saves lost runs and spares healthy ones, for results/rewinding.md.
 
 Each finished job is added to the results file, so an interrupted run resumes where it stopped.
 """
@@ -160,7 +160,7 @@ def tables(rows: list[dict]) -> list[str]:
 
 def main(argv: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--results", type=pathlib.Path, default="runs/rewind.jsonl")
+    parser.add_argument("--results", type=pathlib.Path, default="runs/rewinding.jsonl")
     args = parser.parse_args(argv)
 
     batches = [
@@ -178,7 +178,7 @@ def main(argv: list[str] | None = None) -> None:
 
 def tuned_rates() -> dict[str, float]:
     """Of the healthy problems, as examples/healthy.py found them."""
-    rows = sweep.load(pathlib.Path(__file__).parents[1] / "docs/healthy.jsonl")
+    rows = sweep.load(pathlib.Path(__file__).parent / "results/healthy.jsonl")
     return {row["problem"]: row["rate"] for row in rows if row["problem"]}
 
 

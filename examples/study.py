@@ -1,4 +1,4 @@
-"""Sweeps the learning rate under the brake and its rivals, for docs/study.md.
+"""Sweeps the learning rate under the brake and its rivals, for results/study.md.
 
 Each finished job is added to the results file, so an interrupted study resumes where it stopped.
 """

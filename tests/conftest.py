@@ -3,7 +3,7 @@ import jax
 import pytest
 
 import compiling
-from helpers import DOCS
+from helpers import RESULTS, ROOT
 from optaxclip._compat import xla
 
 jax.config.update("jax_num_cpu_devices", 8)
@@ -61,14 +61,14 @@ def x64():
 
 @pytest.fixture
 def check_tables(capsys, monkeypatch):
-    """Runs a script on a page's saved results. The page must hold each table that it prints."""
+    """Runs a script on its saved results. Its page or the manual must hold all that it prints."""
     monkeypatch.delattr("multiprocessing.get_context")  # No run may be missing.
 
-    def check(script, page, *options):
-        script.main(["--results", str(DOCS / f"{page}.jsonl"), *options])
+    def check(script, *options):
+        pages = RESULTS / f"{script.__name__}.md", ROOT / "docs/evidence.md"
+        script.main(["--results", str(pages[0].with_suffix(".jsonl")), *options])
         for block in capsys.readouterr().out.split("\n\n"):
-            shown = block if "|" in block else block.strip()  # A phrase may stand in a sentence.
-            assert shown in (DOCS / f"{page}.md").read_text()
+            assert any(block.strip() in page.read_text() for page in pages), block
 
     return check
 

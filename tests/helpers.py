@@ -10,7 +10,8 @@ import pytest
 
 NAN, INF = float("nan"), float("inf")
 DATA = pathlib.Path(__file__).parent / "data"
-DOCS = pathlib.Path(__file__).parents[1] / "docs"
+ROOT = pathlib.Path(__file__).parents[1]
+RESULTS = ROOT / "examples/results"
 RANKS = {f"r{len(shape)}": shape for shape in [(), (3,), (3, 4), (2, 3, 4), (2, 2, 3, 4)]}
 
 

@@ -1,4 +1,4 @@
-"""The measurements of docs/report.md."""
+"""The measurements of examples/results/diagnosis.md."""
 
 import pytest
 
@@ -6,13 +6,13 @@ import advice
 import diagnosis
 import sweep
 from faults import FAULTS, JOURNAL, LIMITED
-from helpers import DOCS, slow
+from helpers import RESULTS, slow
 
 pytestmark = [pytest.mark.usefixtures("standard_promotion"), pytest.mark.full_compiler]
 
 
 def test_the_manual_shows_the_saved_results(check_tables):
-    check_tables(diagnosis, "report")
+    check_tables(diagnosis)
 
 
 @pytest.mark.parametrize(
@@ -43,6 +43,6 @@ def test_advice_helps(name):
 
 
 def test_all_the_advice_that_was_tried_helped():
-    for row in sweep.load(DOCS / "report.jsonl"):
+    for row in sweep.load(RESULTS / "diagnosis.jsonl"):
         for trial in row.get("rates", [row]) if "advice" in row else ():
             assert trial["after"] <= (float("inf") if trial["before"] is None else trial["before"])

@@ -2,7 +2,6 @@
 
 import doctest
 import importlib
-import pathlib
 import pkgutil
 import re
 import textwrap
@@ -14,15 +13,14 @@ import pytest
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import optaxclip as oc
-from helpers import clip64, close, random_like, same_bits
+from helpers import ROOT, clip64, close, random_like, same_bits
 from optaxclip._report.command import main
 
 pytestmark = pytest.mark.usefixtures("standard_promotion")
 
-ROOT = pathlib.Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 # Their own tests run them, and go on from there.
-FURTHER = ("blow-up.md", "loops.md", "rewind.md", "training-step.md")
+FURTHER = ("blow-up.md", "loops.md", "stabilize.md", "training-step.md")
 DOCTESTS = [
     test
     for module in pkgutil.walk_packages(oc.__path__, "optaxclip.")
@@ -65,23 +63,48 @@ def test_page(page, capsys, tmp_path, monkeypatch):
 @pytest.mark.slow
 def test_the_training_step_and_its_chunks(capsys):
     page = run_page(ROOT / "docs/training-step.md", capsys)
-    whole, chunked = map(int, re.findall(r"(\d+) MB", capsys.readouterr().out))
-    assert whole > 2700 and chunked < 150
+
+    def loss(params, x):
+        return jnp.sum(jnp.tanh(x @ params) ** 2)
+
+    shapes = [jax.ShapeDtypeStruct(shape, "float32") for shape in [(820, 820), (1024, 820)]]
+    jitted = jax.jit(page["clipped_mean"], static_argnums=(0, 3))
+    whole, chunked = (
+        jitted.lower(loss, *shapes, x).compile().memory_analysis() for x in (1024, 16)
+    )
+    assert whole.temp_size_in_bytes > 2700e6 and chunked.temp_size_in_bytes < 150e6
     params, batch = random_like((3, 3), 1), random_like((7, 3), 2)
-    each = [clip64(jax.grad(page["example_loss"])(params, x), 1.0) for x in batch]
-    close(page["clipped_mean"](page["example_loss"], params, batch, 4), sum(each) / 7)
+    each = [clip64(jax.grad(loss)(params, x), 1.0) for x in batch]
+    close(page["clipped_mean"](loss, params, batch, 4), sum(each) / 7)
 
 
-def test_the_command_prints_what_the_manual_shows(capsys, tmp_path, monkeypatch):
+def test_the_first_run_survives_far_too_high_a_rate(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    opening = blocks(ROOT / "docs/index.md")[:2]
+    assert opening == blocks(ROOT / "README.md")[:2]
+    exec(opening[0][1].replace("adamw(1e-2)", "adamw(10.0)"), run := {})
+    assert run["loss"] < run["log"][0]["loss"] / 4
+    assert "rate" in [finding.kind for finding in run["report"].findings]
+
+
+def test_the_api_page_has_every_export():
+    page = (ROOT / "docs/api.md").read_text()
+    shown = re.findall(r"^::: optaxclip\.(\S+)$", page, re.M) + re.findall(r"`oc\.([A-Z]+)`", page)
+    assert sorted(shown) == sorted([*oc.__all__, "plot.history"])
+
+
+def test_the_command_and_tensorboard_show_what_the_manual_says(capsys, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     run_page(page := ROOT / "docs/blow-up.md", capsys)
     assert main(["checkpoints/"]) == 1
     assert textwrap.indent(capsys.readouterr().out, "    ") in page.read_text()
+    events = EventAccumulator(str(tmp_path / "runs/demo")).Reload()
+    assert [event.value for event in events.Scalars("clip/norm_before/flows_0")][:2] == [5, 10]
 
 
 def test_rewinding_to_a_checkpoint(capsys, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    fit = run_page(ROOT / "docs/rewind.md", capsys)["fit"]
+    fit = run_page(ROOT / "docs/stabilize.md", capsys)["fit"]
     # The eleventh step leaves the domain, so the newest checkpoint is itself bad.
     run = fit(jnp.ones(()), [1.0] * 22, "at_the_edge", every=11)
     close(run["params"], 0.95)
@@ -121,13 +144,6 @@ def test_other_peoples_loops_and_a_keras_checkpoint(capsys, tmp_path, monkeypatc
     for model in (twins, loaded):
         model.fit(samples, targets[::-1], batch_size=50, shuffle=False, verbose=0)
     close(loaded.get_weights(), twins.get_weights())
-
-
-def test_tensorboard_reads_what_the_recipe_writes(capsys, tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    run_page(ROOT / "docs/metrics.md", capsys)
-    events = EventAccumulator(str(tmp_path / "runs/demo")).Reload()
-    assert [event.value for event in events.Scalars("clip/norm_before/flows_0")][:2] == [5, 10]
 
 
 @pytest.mark.parametrize("test", DOCTESTS, ids=lambda test: test.name)

@@ -1,23 +1,18 @@
 """No default may harm a healthy run, except where the manual says that it does."""
 
-import json
-
 import pytest
 
 import healthy
-from helpers import DOCS, close, slow
+import sweep
+from helpers import RESULTS, close, slow
 
 pytestmark = [pytest.mark.usefixtures("standard_promotion"), pytest.mark.full_compiler]
 
-RESULTS = DOCS / "healthy.jsonl"
-SAVED = {
-    (row["problem"], row["method"]): row
-    for row in map(json.loads, RESULTS.read_text().strip().splitlines())
-}
+SAVED = {(row["problem"], row["method"]): row for row in sweep.load(RESULTS / "healthy.jsonl")}
 
 
 def test_the_manual_shows_the_saved_results(check_tables):
-    check_tables(healthy, "healthy")
+    check_tables(healthy)
 
 
 @pytest.mark.parametrize("kind", ["labels", slow("counts"), slow("rewards")])

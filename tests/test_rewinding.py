@@ -1,4 +1,4 @@
-"""The measurements of docs/rewind.md."""
+"""The measurements of examples/results/rewinding.md."""
 
 import numpy as np
 import pytest
@@ -9,7 +9,7 @@ pytestmark = [pytest.mark.usefixtures("standard_promotion"), pytest.mark.full_co
 
 
 def test_the_manual_shows_the_saved_results(check_tables):
-    check_tables(rewinding, "rewind")
+    check_tables(rewinding)
 
 
 @pytest.mark.slow

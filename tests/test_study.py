@@ -12,7 +12,7 @@ import networks
 import pretrained
 import study
 import study_report
-from helpers import DOCS, close, random_like
+from helpers import RESULTS, close, random_like
 
 pytestmark = pytest.mark.usefixtures("standard_promotion")
 
@@ -52,7 +52,7 @@ def test_sensitivity_is_the_mean_loss_above_a_methods_own_best():
 
 
 def saved(**job):
-    rows = map(json.loads, (DOCS / "study.jsonl").read_text().strip().splitlines())
+    rows = map(json.loads, (RESULTS / "study.jsonl").read_text().strip().splitlines())
     return [row for row in rows if job.items() <= row.items()]
 
 
@@ -65,7 +65,7 @@ def test_each_tuned_rate_is_the_best_of_a_global_limit():
 
 
 def test_the_manual_shows_the_saved_results(tmp_path, check_tables):
-    check_tables(study, "study", "--picture", str(tmp_path / "study.png"))
+    check_tables(study, "--picture", str(tmp_path / "study.png"))
     assert (tmp_path / "study.png").read_bytes().startswith(b"\x89PNG")
 
 

@@ -39,7 +39,7 @@ def gradients(count, scale=1.0):
 
 
 def factors64(risks, losses, share=0.1):
-    """docs/brake.md, for values that are not zero."""
+    """The rule of docs/stabilize.md, for values that are not zero."""
     median, found = statistics.median_low, []
     for t in range(1, len(risks) + 1):
         usual, level = (median(x[:t][-9:]) for x in (risks, losses))

@@ -1,4 +1,4 @@
-"""Lookahead and SAM, in the wrong order and in the manual's."""
+"""Lookahead, SAM and schedule-free, in the wrong order and in the manual's."""
 
 import functools
 
@@ -55,3 +55,15 @@ def test_sam_in_the_manuals_order_survives_either_gradient():
     close(sam_after([NAN, 900.0], second=500.0), [-1])
     close(sam_after([900.0], second=NAN), [0])
     close(sam_after([NAN, 900.0, NAN, 500.0]), [-1])
+
+
+def test_schedule_free_gives_its_weights_for_evaluation():
+    tx = oc.stabilize(optax.contrib.schedule_free_adamw(0.1), max_change=None)
+
+    def step(run, _):
+        updates, state = tx.update(f32(1, 100) * (run[0] - 3), run[1], run[0])
+        return (run[0] + updates, state), None
+
+    (params, state), _ = jax.lax.scan(step, (f32(0, 0), tx.init(f32(0, 0))), length=1000)
+    own = optax.tree.get(state, "ScheduleFreeState")
+    close(optax.contrib.schedule_free_eval_params(own, params), [3, 3], atol=0.05)
