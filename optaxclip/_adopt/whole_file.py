@@ -11,6 +11,7 @@ from optaxclip._settings.foreign import FRAMEWORKS, Framework
 
 # Values are fetched only when needed: OmegaConf raises for one that it cannot resolve.
 Section = dict[str, Callable[[], Any]]
+_MOST_SEARCHED = 2000  # Keys, for a misplaced limit. YAML aliases can make a file endless.
 
 
 def settings(config: Any, name: str) -> dict[str, Any]:
@@ -63,16 +64,20 @@ def _clipping(outer: Section, framework: Framework) -> dict[str, Any]:
 
 def _warn_of_nested_limit(outer: Section, framework: Framework) -> None:
     """People wrap a framework's keys in a section of their own, and mmengine has one per model."""
-    for key, fetch in outer.items():
-        found: set[str] = set()
+    pending = list(outer.items())
+    for place, fetch in pending:
+        inner: Section = {}
         with contextlib.suppress(Exception):  # It is no section, or cannot be resolved.
-            found = _section(fetch(), key).keys() & {*framework.limits, framework.section}
-        if found:
+            inner = _section(fetch(), place)
+        if found := inner.keys() & {*framework.limits, framework.section}:
             warnings.warn(
-                f"{framework.title} does not look for {min(found)!r} in {key!r}, so it is ignored. "
-                "If it is meant, pass that section as the config.",
+                f"{framework.title} does not look for {min(found)!r} in {place!r}, so it is "
+                "ignored. If it is meant, pass that section as the config.",
                 stacklevel=5,
             )
+            return
+        if len(pending) < _MOST_SEARCHED:
+            pending += [(f"{place}.{key}", value) for key, value in inner.items()]
 
 
 def _require_one_batch(outer: Section) -> None:

@@ -156,6 +156,7 @@ def test_maxtexts_skipping():
     ("framework", "text", "section", "expected"),
     [
         ("huggingface", "training: {max_grad_norm: 2}", "training", at_norm(1)),
+        ("lightning", "{a: &a {b: *a}, run: {pl: {gradient_clip_val: 2}}}", "run.pl", OFF),
         ("mmengine", "optim_wrapper: {generator: {clip_grad: {max_norm: 2}}}", "generator", OFF),
     ],
 )
@@ -168,6 +169,8 @@ def test_a_limit_in_a_section_of_the_users_own_warns(framework, text, section, e
 def test_only_the_keys_that_are_read_are_limited_in_size():
     config = yaml.safe_load("{data: &a [*a], max_grad_norm: 2}")
     close(updates_of(oc.from_config(config, framework="huggingface"), 1), [at_norm(2)])
+    endless = yaml.safe_load("data: &a {left: *a, right: *a}")
+    close(updates_of(oc.from_config(endless, framework="huggingface"), 1), [at_norm(1)])
     with pytest.raises(ValueError, match="`max_grad_norm` is too large or holds itself"):
         oc.from_config({"max_grad_norm": config["data"]}, framework="huggingface")
 
