@@ -68,8 +68,8 @@ def from_config(
     keys = set(map(values.word, config)) if values.is_mapping(config) else set()
     try:
         tx = _build(by_name.settings(config, "config"), optimizer, named="algorithm" in keys)
-    except Exception as error:
-        if keys <= _KEYS:
+    except Exception as error:  # OmegaConf raises its own, for any value that it cannot resolve.
+        if len(keys - _KEYS) <= ("algorithm" in keys):  # Beside that, one stranger is a slip.
             raise
         raise ValueError(f"{error} If this is a trainer's whole file, {_NAME_IT}") from None
     if foreign.STEPS in keys and keys.isdisjoint({*foreign.OWNERS, *foreign.OUR_LIMITS}):

@@ -1,9 +1,11 @@
 """Finding the keys about the step in another framework's whole file."""
 
 import contextlib
+import difflib
 import functools
+import re
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from optaxclip._settings import foreign, values
@@ -12,14 +14,18 @@ from optaxclip._settings.foreign import FRAMEWORKS, Framework
 # Values are fetched only when needed: OmegaConf raises for one that it cannot resolve.
 Section = dict[str, Callable[[], Any]]
 _MOST_SEARCHED = 2000  # Keys, for a misplaced limit. YAML aliases can make a file endless.
+_NEAR_MISS = 0.92  # Two swapped letters in `max_grad_norm`, and no less alike.
 
 
 def settings(config: Any, name: str) -> dict[str, Any]:
     """What the framework of that name would do with `config`, in this package's keys."""
-    if (framework := FRAMEWORKS.get(name := values.word(name).replace("_", ""))) is None:
+    if (framework := FRAMEWORKS.get(name := re.sub("[ _]", "", values.word(name)))) is None:
         raise ValueError(f"Unknown `framework` {name!r}. Use one of: {', '.join(FRAMEWORKS)}.")
-    outer = functools.reduce(_enter, framework.around, _section(config, "config"))
+    outer = whole = _section(config, "config")
+    for key in framework.around:
+        outer = _enter(outer, key)
     options = _clipping(outer, framework) | _take(outer, framework.accumulation)
+    _warn_of_ignored(whole, outer, framework)
     if name == "deepspeed" and options.get(framework.accumulation) is None:
         _require_one_batch(outer)
     if name == "maxtext":
@@ -43,7 +49,10 @@ def _enter(outer: Section, key: str) -> Section:
     dotted = {x.removeprefix(f"{key}."): outer[x] for x in outer if x.startswith(f"{key}.")}
     if key not in outer:
         return dotted or outer
-    return dotted if values.is_off(inner := outer[key]()) else _section(inner, key) | dotted
+    if values.is_off(inner := outer[key]()):
+        return dotted
+    is_a_name = isinstance(inner, str) and inner.isidentifier()  # As in `optimizer: adam`.
+    return outer if is_a_name else _section(inner, key) | dotted
 
 
 def _take(section: Section, *keys: str) -> dict[str, Any]:
@@ -55,34 +64,44 @@ def _clipping(outer: Section, framework: Framework) -> dict[str, Any]:
     if not inner.keys().isdisjoint(framework.limits):
         also = foreign.MMENGINE if framework is FRAMEWORKS["mmengine"] else [framework.chooser]
         return _take(inner, *framework.limits, *also)
-    if inner is outer:
-        _warn_of_nested_limit(outer, framework)
-    elif inner:
+    if inner and inner is not outer:
         raise ValueError(f"`{framework.section}` needs the key {first!r}.")
     return {first: framework.default} if framework.default else {}
 
 
-def _warn_of_nested_limit(outer: Section, framework: Framework) -> None:
-    """People wrap a framework's keys in a section of their own, and mmengine has one per model."""
-    pending = list(outer.items())
-    for place, fetch in pending:
-        inner: Section = {}
-        with contextlib.suppress(Exception):  # It is no section, or cannot be resolved.
-            inner = _section(fetch(), place)
-        if found := inner.keys() & {*framework.limits, framework.section}:
+def _warn_of_ignored(whole: Section, outer: Section, framework: Framework) -> None:
+    """A default is about to be used, though the file seems to say otherwise."""
+    if ours := whole.keys() & {"brake", "typical_loss", "rewind", "weight_by"}:
+        warnings.warn(
+            f"With `framework`, {min(ours)!r} is ignored. Give it to with_clipping or stabilize.",
+            stacklevel=4,
+        )
+    missing = {framework.accumulation} - {"", *outer}
+    if outer.keys().isdisjoint({*framework.limits, framework.section}):
+        missing.update([framework.section] if framework.section else framework.limits)
+    for place, key in _places(whole) if missing else ():
+        if meant := difflib.get_close_matches(key, missing, 1, _NEAR_MISS):
             warnings.warn(
-                f"{framework.title} does not look for {min(found)!r} in {place!r}, so it is "
-                "ignored. If it is meant, pass that section as the config.",
-                stacklevel=5,
+                f"{framework.title} does not read {place!r}, so it is ignored. If it is meant as "
+                f"{meant[0]!r}, mend the key, or pass the section that holds it as the config.",
+                stacklevel=4,
             )
             return
+
+
+def _places(whole: Section) -> Iterator[tuple[str, str]]:
+    """Each key with its whole path, the outermost first."""
+    pending = [(key, key, fetch) for key, fetch in whole.items()]
+    for place, key, fetch in pending:
+        yield place, key
         if len(pending) < _MOST_SEARCHED:
-            pending += [(f"{place}.{key}", value) for key, value in inner.items()]
+            with contextlib.suppress(Exception):  # It is no section, or cannot be resolved.
+                pending += [(f"{place}.{x}", x, y) for x, y in _section(fetch(), place).items()]
 
 
 def _require_one_batch(outer: Section) -> None:
     """DeepSpeed derives the accumulation from two batch sizes and the number of its GPUs."""
-    sizes = _take(outer, "train_batch_size", "train_micro_batch_size_per_gpu")
+    sizes = _take(outer, *foreign.DEEPSPEED_SIZES)
     given = [foreign.read(size, key) for key, size in sizes.items()]
     if len(given) == 2 and None not in given and given[0] != given[1]:
         raise ValueError(
@@ -95,7 +114,7 @@ def _skipping(outer: Section) -> dict[str, Any]:
     """MaxText's rule for spikes is `skip_sigma`."""
     given = {"skip_step_on_spikes": False, "skip_step_interval": 128, "skip_step_scaling_factor": 6}
     given |= _take(outer, *given)
-    if values.is_off(given["skip_step_on_spikes"]):
+    if not values.switch(given["skip_step_on_spikes"], "skip_step_on_spikes"):
         return {}
     if values.number(given["skip_step_interval"], "skip_step_interval") != 128:
         raise ValueError(

@@ -1,4 +1,4 @@
-"""Which of a checkpoint's weights and moments hold a NaN or Inf."""
+"""Which of a checkpoint's weights, moments and batch statistics hold a NaN or Inf."""
 
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
@@ -15,6 +15,7 @@ from optaxclip._tree.paths import Path, flatten, is_hole, natural_order, show
 _MOMENTS = {"mu", "nu", "trace", "ema", "v", "v_row", "v_col", "sum_of_squares", "e_g", "e_x"}
 _HOLDERS = {"opt_state", "inner_state", "inner_opt_state"}
 _ROOTS = _MOMENTS | {"params", "model"}  # The keys below which a leaf's own name begins.
+_STATISTICS = {"mean", "var"}  # Of Flax's BatchNorm, in Linen and in NNX.
 
 
 class Arrays(NamedTuple):
@@ -22,13 +23,17 @@ class Arrays(NamedTuple):
 
     weights: list[str]
     moments: dict[str, list[str]]  # Each with those of its moments.
+    statistics: list[str]
     saw_weights: bool
 
 
 def inspect(tree: Any, groups: set[str]) -> Arrays:
     """`groups` are those of its monitors."""
     weights, moments, saw_weights = set(), dict[str, list[str]](), False
-    for path, leaf in _trained(list(_floats(tree, ())), groups):
+    trained = dict(_trained(leaves := list(_floats(tree, ())), groups))
+    others = ((_bare(path), x) for path, x in leaves if path not in trained and np.ndim(x))
+    statistics = [show(at) for at, x in others if _STATISTICS & {*at[-1:]} and not is_finite(x)]
+    for path, leaf in trained.items():
         moment, name = _split(path, groups)
         saw_weights |= moment is None
         if is_finite(leaf):
@@ -38,7 +43,7 @@ def inspect(tree: Any, groups: set[str]) -> Arrays:
         else:
             moments.setdefault(name, []).append(moment)
     ordered = {name: moments[name] for name in sorted(moments, key=natural_order)}
-    return Arrays(sorted(weights, key=natural_order), ordered, saw_weights)
+    return Arrays(sorted(weights, key=natural_order), ordered, statistics, saw_weights)
 
 
 def _floats(tree: Any, above: Path) -> Iterator[tuple[Path, Any]]:
@@ -63,9 +68,14 @@ def _trained(leaves: list[tuple[Path, Any]], groups: set[str]) -> list[tuple[Pat
     return [(path, x) for path, x in leaves if np.ndim(x) or _ROOTS.intersection(path)]
 
 
+def _bare(path: Path) -> Path:
+    """Out of NNX's box, if it is one."""
+    return path[:-1] if path[-1:] == ("value",) else path
+
+
 def _split(path: Path, groups: set[str]) -> tuple[str | None, str]:
     """The moment's name, or None for a weight, and the leaf's."""
-    bare = path[:-1] if path[-1:] == ("value",) else path  # Out of NNX's box, if it is one.
+    bare = _bare(path)
     cuts = [(x[:i], x[i:]) for x in (path, bare) for i in range(len(x)) if show(x[i:]) in groups]
     cuts += [(bare[: i + 1], bare[i + 1 :]) for i, key in enumerate(bare) if key in _ROOTS]
     above, name = cuts[0] if cuts else (bare[:-1], bare)

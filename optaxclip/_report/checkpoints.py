@@ -45,7 +45,10 @@ def find(path: pathlib.Path) -> list[pathlib.Path]:
         return sorted(found, key=_step, reverse=True)
     if _items(path):
         return [path]
-    raise ValueError(f"{path} holds no finished checkpoint of Orbax's, nor a file of Flax's bytes.")
+    raise ValueError(
+        f"{path} holds no finished checkpoint of Orbax's, nor a file of Flax's bytes. Is it in "
+        f"another format, such as Equinox's own? {_SELF}"
+    )
 
 
 def load(path: pathlib.Path, *, arrays: bool = True) -> Any:

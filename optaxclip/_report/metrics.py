@@ -3,11 +3,14 @@
 from __future__ import annotations
 
 import collections
+import os
+import warnings
 from collections.abc import Callable, Container, Iterable, Mapping
 from typing import Any
 
 import jax
 import numpy as np
+import optax
 
 from optaxclip._compat import xla
 from optaxclip._report.readings import FIELDS, PEAK, Reading, read
@@ -43,6 +46,9 @@ def metrics(
         >>> print(oc.metrics(state)["clip/norm_before"])
         5.0
     """
+    if isinstance(opt_state, optax.GradientTransformation | str | os.PathLike):
+        given = type(opt_state).__name__
+        warnings.warn(f"`opt_state` is a {given}, not a state, so has no metrics.", stacklevel=2)
     wanted = list(fields) if isinstance(fields, Iterable) and not isinstance(fields, str) else None
     if wanted is None:
         wanted = _IN_STATES if fields is None else [str(fields)]

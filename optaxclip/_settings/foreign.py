@@ -57,8 +57,10 @@ FRAMEWORKS = {
 OWNERS = {key: framework for framework in FRAMEWORKS.values() for key in framework.limits}
 ACCUMULATION = sorted({framework.accumulation for framework in FRAMEWORKS.values()} - {""})
 MMENGINE = {"type", "norm_type", "clip_value"}  # Without one of these, `max_norm` is our own.
-KEYS = {*OWNERS, *ACCUMULATION, *MMENGINE, *(x.chooser for x in FRAMEWORKS.values())}
+KEYS = {*OWNERS, *ACCUMULATION, *MMENGINE, *(x.chooser for x in FRAMEWORKS.values())} - {""}
 OUR_LIMITS = {"algorithm", "max_norm", "max_value", "clipping", "clipper"}
+DEEPSPEED_SIZES = ("train_batch_size", "train_micro_batch_size_per_gpu")
+_FILLED_IN = {"gradient_clipping", STEPS, *DEEPSPEED_SIZES}
 _LIMIT_OF = {"norm": "max_norm", "leaf_norm": "max_norm", "value": "max_value", "agc": "clipping"}
 _NORM_OR_VALUE = {"norm": "norm", "value": "value"}
 
@@ -98,7 +100,7 @@ def limit_or_none(value: Any, argument: str) -> Any:
 
 def read(value: Any, key: str) -> Any:
     """A number or a schedule, or None if it is off."""
-    if isinstance(value, str) and word(value) == "auto":
+    if isinstance(value, str) and word(value) == "auto" and key in _FILLED_IN:
         raise ValueError(
             f'`{key}` is "auto", which DeepSpeed fills in from the Hugging Face file. Take the '
             'value from there, or pass that file with framework="huggingface".'

@@ -36,6 +36,12 @@ def is_off(value: Any) -> bool:
     return isinstance(value, str | bool | None) and word(value) in (*_NULL, "off", "false")
 
 
+def switch(value: Any, key: str) -> bool:
+    if (on := (_SWITCH | {"1": True, "0": False}).get(word(value))) is None and not is_off(value):
+        raise ValueError(f"`{key}` must be true or false, got {value!r}.")
+    return bool(on)
+
+
 def is_number(text: str) -> bool:
     try:
         float(text)

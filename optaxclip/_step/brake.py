@@ -64,8 +64,8 @@ class Brake(NamedTuple):
         if loss is None and self.typical_loss is None:
             raise TypeError(
                 "The brake needs the loss: call update(grads, state, params, value=loss). If your "
-                "loop hides it, as TrainState does, pass typical_loss= beside brake=, such as the "
-                "untrained model's loss."
+                "loop hides it, pass typical_loss= beside brake=, such as the untrained model's "
+                "loss. TrainState.apply_gradients passes no keywords on, unless you override it."
             )
 
     def update(

@@ -43,6 +43,8 @@ class Call:
         return number
 
     def loss(self, value: Any) -> jax.Array | None:
+        if isinstance(value, tuple) and len(value) == 2:
+            raise TypeError("`value` must be the scalar loss alone. With has_aux, pass value[0].")
         return None if value is None else self.number(value, "value", "the scalar loss, averaged")
 
     def weight(self, extra: dict[str, Any], keyword: str | None) -> jax.Array:

@@ -82,6 +82,8 @@ def stabilize(
         exclude: Leaves that are frozen or are not gradients. The cap leaves them out too.
         monitor: An `oc.monitor(...)` in place of the quiet one, or None for no monitor. With
             `brake` or `rewind`, the quiet one keeps a journal.
+        specs: Inside `shard_map` or `pmap`, how the gradients are split. A `monitor` that you pass
+            needs its own as well.
 
     Examples:
         >>> params = jnp.array([60.0, 80.0])

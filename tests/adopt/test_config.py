@@ -369,7 +369,7 @@ def test_an_explicit_limit_of_zero_gives_zeros():
     ("config", "message"),
     [
         ({"algorithm": "zclp"}, "Unknown `algorithm` 'zclp'.*autoclip, zclip"),
-        ({"algorithm": "zclip", "warm_up": 1}, "Unknown key 'warm_up'.*decay, warmup"),
+        ({"algorithm": "zclip", "warm_up": 1}, "Unknown key 'warm_up'.*decay, warmup.*algorithm.$"),
         ({"algorithm": "value"}, "needs the key 'max_value'"),
         ({"algorithm": "none", "maxnorm": 1}, "Unknown key 'maxnorm'"),
         ({}, "needs the key 'max_norm'"),

@@ -27,7 +27,7 @@ FILES = [
     ("huggingface", "{max_grad_norm: -1}", OFF, 1),
     ("huggingface", "{device_map: {'': 0}, '': 1}", at_norm(1), 1),
     ("huggingface", "{max_grad_norm: null, gradient_accumulation_steps: null}", OFF, 1),
-    ("Hugging-Face", "{Max-Grad-Norm: '2', seed: 1, Seed: 2}", at_norm(2), 1),
+    ("Hugging Face", "{Max-Grad-Norm: '2', seed: 1, Seed: 2}", at_norm(2), 1),
     ("deepspeed", "{zero_optimization: {stage: 2}, gradient_accumulation_steps: 4}", at_norm(1), 4),
     ("deepspeed", "{gradient_clipping: 0, train_batch_size: 64}", OFF, 1),
     ("deepspeed", "{train_batch_size: 8, train_micro_batch_size_per_gpu: 8}", at_norm(1), 1),
@@ -79,7 +79,7 @@ FILES = [
     ("mmengine", "optim_wrapper: {clip_grad: {type: value, clip_value: 1}}", [1, -1, 1], 1),
     ("mmengine", "optim_wrapper: {clip_grad: {max_norm: 0}}", ZERO, 1),
     ("mmengine", "optim_wrapper: {clip_grad: {max_norm: 0, norm_type: 2}}", ZERO, 1),
-    ("mmengine", "{max_norm: 7, accumulative_counts: 5, optim_wrapper: {clip_grad: }}", OFF, 1),
+    ("mmengine", "{max_norm: 7, optim_wrapper: {clip_grad: }}", OFF, 1),
     ("mmengine", "optim_wrapper: {type: OptimWrapper, accumulative_counts: 3}", OFF, 3),
     ("keras", "{name: adam, gradient_accumulation_steps: 4}", OFF, 4),
     ("keras", "{clipnorm: 1, global_clipnorm: null, clipvalue: null}", [0.6, -0.8, 1], 1),
@@ -89,6 +89,7 @@ FILES = [
         at_norm(2),
         1,
     ),
+    ("keras", "{optimizer: adam, clipvalue: 1}", [1, -1, 1], 1),
     ("keras", "inner_optimizer: {class_name: SGD, config: {clipvalue: 1}}", [1, -1, 1], 1),
 ]
 
@@ -152,17 +153,30 @@ def test_maxtexts_skipping():
         close(run(tx, norms)[0][-2:], expected)
 
 
+@pytest.mark.parametrize("off", [0, "no", "False", None])
+def test_maxtexts_skipping_is_off(off):
+    tx = oc.from_config({"skip_step_on_spikes": off}, optax.identity(), framework="maxtext")
+    close(run(tx, jnp.array([1.0, 1.2] * 40 + [9.0]))[0][-1], 1)
+
+
 @pytest.mark.parametrize(
-    ("framework", "text", "section", "expected"),
+    ("framework", "text", "ignored", "expected"),
     [
-        ("huggingface", "training: {max_grad_norm: 2}", "training", at_norm(1)),
-        ("lightning", "{a: &a {b: *a}, run: {pl: {gradient_clip_val: 2}}}", "run.pl", OFF),
-        ("mmengine", "optim_wrapper: {generator: {clip_grad: {max_norm: 2}}}", "generator", OFF),
+        ("huggingface", "training: {max_grad_norm: 2}", "training.max_grad_norm", at_norm(1)),
+        ("huggingface", "max_grad_nrom: 2", "max_grad_nrom", at_norm(1)),
+        ("huggingface", "a: {gradient_accumulation_steps: 2}", "a.gradient_acc", at_norm(1)),
+        ("huggingface", "{max_grad_norm: 2, brake: true}", "brake", at_norm(2)),
+        ("lightning", "{a: &a {b: *a}, run: {pl: {gradient_clip_val: 2}}}", "run.pl.grad", OFF),
+        ("lightning", "{gradient_clip_val: 2, trainer: {devices: 1}}", "gradient_clip_val", OFF),
+        ("lightning", "trainer: {gradient_clip_value: 2}", "trainer.gradient_clip_value", OFF),
+        ("mmengine", "optim_wrapper: {g: {clip_grad: {max_norm: 2}}}", "optim_wrapper.g.", OFF),
+        ("keras", "mine: {config: {clipnorm: 1}}", "mine.config.clipnorm", OFF),
     ],
 )
-def test_a_limit_in_a_section_of_the_users_own_warns(framework, text, section, expected):
-    with pytest.warns(UserWarning, match=f"in '{section}', so it is ignored"):
+def test_a_key_that_seems_meant_but_is_not_read_warns(framework, text, ignored, expected):
+    with pytest.warns(UserWarning, match=f"'{ignored}.* is ignored") as caught:
         tx = oc.from_config(yaml.safe_load(text), framework=framework)
+    assert caught[0].filename == __file__
     close(updates_of(tx, 1), [expected])
 
 
@@ -186,6 +200,7 @@ def test_only_the_keys_that_are_read_are_limited_in_size():
         ("deepspeed", "{train_batch_size: auto, train_micro_batch_size_per_gpu: auto}", '"auto"'),
         ("deepspeed", "{train_batch_size: 64, train_micro_batch_size_per_gpu: 4}", "64 / 4 / GPUs"),
         ("maxtext", "{skip_step_on_spikes: true, skip_step_interval: 64}", "must be 128"),
+        ("maxtext", "skip_step_on_spikes: often", "must be true or false"),
         ("lightning", "trainer: trainer.yaml", "`trainer` must be a mapping"),
         ("composer", "gradient_clipping: {clipping_type: norm}", "needs .*'clipping_threshold'"),
         ("composer", "gradient_clipping: {clipping_threshold: -1}", "must be zero or more"),

@@ -225,3 +225,23 @@ def test_what_cannot_be_read_gets_one_line(tmp_path, shell, monkeypatch):
     for module, name in (("orbax.checkpoint", "whole_data"), ("msgpack", "whole.msgpack")):
         monkeypatch.setitem(sys.modules, module, None)
         refused(name, "optaxclip[checkpoints]")
+
+
+@pytest.mark.parametrize("box", [lambda x: x, lambda x: {"value": x}])
+def test_spoiled_batch_statistics_rule_a_checkpoint_out(box, tmp_path, capsys):
+    for step, saved in history(50, 51).items():
+        statistics = {"norm": {"mean": box(jnp.full(2, NAN if step > 50 else 0)), "mask": f32(INF)}}
+        save(tmp_path / f"{step}.msgpack", saved | {"batch_stats": statistics, "mean": NAN})
+    assert main([str(tmp_path), "--json"]) == 1
+    found = json.loads(capsys.readouterr().out)
+    assert [finding["kind"] for finding in found["findings"]] == ["weights", "nonfinite"]
+    assert "statistics hold a NaN or Inf in batch_stats/norm/mean." in found["text"]
+    assert found["last_good_checkpoint"] == str(tmp_path / "40.msgpack")
+
+
+def test_the_batch_statistics_of_a_live_nnx_model():
+    model = nnx.BatchNorm(2, rngs=nnx.Rngs(0))
+    optimizer = nnx.Optimizer(model, oc.stabilize(optax.adam(1e-3)), wrt=nnx.Param)
+    assert not oc.report((model, optimizer)).findings
+    model(jnp.full((3, 2), NAN))
+    assert "batch statistics hold a NaN" in oc.report((model, optimizer)).findings[0]

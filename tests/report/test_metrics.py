@@ -159,3 +159,9 @@ def test_sums_of_counters_stop_at_the_largest_int32(read):
     state = oc.with_clipping(optax.sgd(1.0), 1.0, accumulate=2).init(f32(4))
     figures = read(near_the_end(state, "skipped_steps", "consecutive_skips"))
     assert figures["skip/skipped_steps"] == figures["skip/consecutive"] == most
+
+
+@pytest.mark.parametrize("wrong", [oc.clip_by_global_norm(1.0), "checkpoints/"])
+def test_what_cannot_be_a_state_warns(wrong):
+    with pytest.warns(UserWarning, match="not a state"):
+        assert oc.metrics(wrong) == {}

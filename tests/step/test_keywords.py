@@ -56,3 +56,8 @@ def test_no_warning_for_a_keyword_that_has_its_use():
     )
     close(once(oc.with_clipping(scaled, CLIP), f32(1), loss=2, value_fn=max, step=1)[0], [2])
     close(once(oc.with_clipping(optax.identity(), CLIP), f32(1), loss=2, value=2)[0], [1])
+
+
+def test_a_loss_that_comes_with_its_aux():
+    with pytest.raises(TypeError, match=r"With has_aux, pass value\[0\]"):
+        once(oc.with_clipping(optax.identity(), None), f32(1), value=(2.0, {"accuracy": 1}))

@@ -42,6 +42,17 @@ def weights(run: Run) -> Iterator[Note]:
     yield Note("weights", Harm.LOST, evidence, [advice], call, _unless_all(run, groups))
 
 
+def statistics(run: Run) -> Iterator[Note]:
+    """Those of a run with spoiled weights are only an effect."""
+    if (found := run.arrays.statistics) and not any(weights(run)):
+        evidence = f"The batch statistics hold a NaN or Inf in {abridge(found, 2)}."
+        advice = [
+            "Training does not use them, but every evaluation will be NaN.",
+            "Reset them, and from now on keep the old ones when `skip/skipped` is 1.",
+        ]
+        yield Note("weights", Harm.LOST, [evidence], advice, None)
+
+
 def _has_spoiled_arrays(run: Run) -> bool:
     return bool(run.arrays.moments) or any(weights(run))
 

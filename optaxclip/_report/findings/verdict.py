@@ -10,7 +10,7 @@ from optaxclip._step.journal import Event
 # Of findings that do equal harm and begin together, causes come before their effects.
 _CHECKS = [
     *(broken.weights, broken.moments, broken.rewinds, broken.gradients, broken.clipped),
-    *(broken.skips, broken.updates, loss.risen, norms.shifts, limits.rate),
+    *(broken.skips, broken.updates, loss.risen, broken.statistics, norms.shifts, limits.rate),
     *(norms.dead, limits.limit, limits.recurring, norms.spikes),
 ]
 _LEAD = 2 * ENOUGH  # Calls. What came this soon before the trouble is taken as its beginning.
