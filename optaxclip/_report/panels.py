@@ -49,7 +49,7 @@ def choose(history: History) -> list[Panel]:
             norms, hosted = norms._replace(skipped=guard.skipped, unseen=guard.unseen), True
             if guard.spoiled.any():
                 norms = norms._replace(spoiled=norms.spoiled | guard.spoiled)
-        what = ": the optimizer's step, and its cap" if is_cap else ""
+        what = ": its size, and the cap" if is_cap else ""
         (caps if is_cap else clips).extend(_split(history, clipper, norms, what))
     later = [*clips, *_of_pace(history, [*each("brake"), *each("rewind")], held), *caps]
     for name, guard in guards.items():
