@@ -23,7 +23,9 @@ def settings(config: Any, name: str) -> dict[str, Any]:
         raise ValueError(f"Unknown `framework` {name!r}. Use one of: {', '.join(FRAMEWORKS)}.")
     outer = whole = _section(config, "config")
     for key in framework.around:
-        outer = _enter(outer, key)
+        given = outer[key]() if key in outer else None
+        is_a_name = isinstance(given, str) and given.isidentifier()  # As in `optimizer: adam`.
+        outer = outer if is_a_name else _enter(outer, key)
     options = _clipping(outer, framework) | _take(outer, framework.accumulation)
     _warn_of_ignored(whole, outer, framework)
     if name == "deepspeed" and options.get(framework.accumulation) is None:
@@ -49,10 +51,7 @@ def _enter(outer: Section, key: str) -> Section:
     dotted = {x.removeprefix(f"{key}."): outer[x] for x in outer if x.startswith(f"{key}.")}
     if key not in outer:
         return dotted or outer
-    if values.is_off(inner := outer[key]()):
-        return dotted
-    is_a_name = isinstance(inner, str) and inner.isidentifier()  # As in `optimizer: adam`.
-    return outer if is_a_name else _section(inner, key) | dotted
+    return dotted if values.is_off(inner := outer[key]()) else _section(inner, key) | dotted
 
 
 def _take(section: Section, *keys: str) -> dict[str, Any]:

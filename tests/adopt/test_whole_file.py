@@ -205,6 +205,7 @@ def test_only_the_keys_that_are_read_are_limited_in_size():
         ("composer", "gradient_clipping: {clipping_type: norm}", "needs .*'clipping_threshold'"),
         ("composer", "gradient_clipping: {clipping_threshold: -1}", "must be zero or more"),
         ("mmengine", "optim_wrapper: {clip_grad: {maxnorm: 1}}", "`clip_grad` needs .*'max_norm'"),
+        ("mmengine", "optim_wrapper: {clip_grad: norm}", "`clip_grad` must be a mapping"),
         ("keras", "{clipnorm: 1, clipvalue: 1}", "two limits"),
         (None, "{model: tiny, max_grad_norm: 1}", "'model'.* framework= with one of: huggingface"),
         (None, "{type: sft, seed: 1}", "framework="),
