@@ -64,6 +64,10 @@ def test_the_study_resumes(tmp_path, capsys):
     assert json.loads(whole.splitlines()[-1])["seed"] == 1
 
 
+def test_the_flow_studys_page_shows_the_saved_results(check_tables):
+    check_tables(flow_study)
+
+
 def test_the_study_chooses_its_rate_on_validation_data():
     def runs(validation, test, diverged=False):
         return [{"validation": validation, "test": test, "diverged": diverged, "clip_rate": 0.5}]
