@@ -2,9 +2,13 @@
 
 The first gradient has no median to be clipped by, and Adam's second moment would hold a wild one
 for thousands of steps. Only the next few norms can show that it was wild. The optimizer then starts
-afresh, whole, since only `init` knows which of its fields belong together.
+afresh, since only `init` knows which of its fields belong together.
+
+Nothing from which noise may be drawn goes back. Two steps that shared their noise would give away
+the difference of their gradients, which differential privacy must hide.
 """
 
+from collections.abc import Iterator
 from typing import Any
 
 import jax
@@ -16,8 +20,8 @@ from optaxclip._clip import windows
 from optaxclip._clip.clip_state import ClipState
 from optaxclip._clip.windows import Window
 from optaxclip._tree import mesh
-from optaxclip._tree.floats import as_float, cast_like
-from optaxclip._tree.paths import flatten, is_hole
+from optaxclip._tree.floats import as_float, cast_like, is_inexact
+from optaxclip._tree.paths import Path, children, flatten, is_hole
 
 WILD = 10  # Times the median. A smaller first gradient does Adam little harm.
 EARLY = 5  # Steps. Later, a fall of the norms is more likely to be progress.
@@ -57,11 +61,32 @@ def restarted(
     for position, new in fresh.items():
         if new.ndim == 0 and jnp.issubdtype(new.dtype, jnp.signedinteger):
             when &= leaves[position] - new < EARLY
-    for position, new in fresh.items():
+    counts = set(_harmless_counts(state))
+    for position, (path, _) in enumerate(flatten(state)):
+        if position not in fresh or not (is_inexact(new := fresh[position]) or path in counts):
+            continue
         old = mesh.not_reduced(jnp.asarray(leaves[position]))
         chosen = jnp.where(when, mesh.sharded_like(mesh.not_reduced(new), old), old)
         leaves[position] = mesh.reduced_like(chosen, leaves[position])
     return jax.tree.unflatten(structure, leaves)
+
+
+def _harmless_counts(node: Any, path: Path = ()) -> Iterator[Path]:
+    """The counters and flags of Optax's states and ours, unless a key stands beside them.
+
+    Any other integer may be a seed, or be folded into a key.
+    """
+    level = [(path + key, child) for key, child in children(node) if key]
+    arrays = {key: x for key, x in level if hasattr(x, "dtype")}
+    if type(node).__module__.startswith("optax") and not any(map(_is_key, arrays.values())):
+        yield from arrays
+    for key, child in level:
+        yield from _harmless_counts(child, key)
+
+
+def _is_key(leaf: Any) -> bool:
+    is_raw = leaf.dtype == jnp.uint32 and leaf.ndim > 0
+    return is_raw or jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key)
 
 
 def _weights(grads: Any, params: Any) -> Any:

@@ -40,7 +40,6 @@ def test_a_sound_start_is_the_optimizers_own(first):
         optax.adamw(optax.linear_schedule(0.01, 0.001, 12)),
         optax.sgd(0.01, 0.9),
         slow(optax.adafactor(0.01, min_dim_size_to_factor=2)),
-        slow(optax.noisy_sgd(0.01, key=0)),
         slow(optax.contrib.muon(0.01)),
         slow(optax.contrib.schedule_free_adamw(0.01)),
     ],
@@ -97,3 +96,38 @@ def test_an_optimizer_whose_init_cannot_be_traced_still_runs():
     tx, params = oc.stabilize(optax.GradientTransformation(init, ADAM.update)), f32(0)
     grads = f32([1e6], [1])
     close(run(tx, grads, params, tx.init(params))[0], run(ADAM, grads)[0])
+
+
+def folding_in(state_of):
+    """Noise from a key that never changes and a count. `state_of` says where both are kept."""
+
+    def update(grads, state, params=None):
+        count, key = jax.tree.leaves([state, KEY])[:2]
+        return grads + jax.random.normal(jax.random.fold_in(key, count)), state_of(count + 1)
+
+    return optax.GradientTransformation(lambda _: state_of(jnp.int32(0)), update)
+
+
+KEY = jax.random.key(7)
+NOISES = {
+    "typed key": optax.add_noise(1.0, 0.0, KEY),
+    "raw key": folding_in(lambda count: optax.AddNoiseState(count, jax.random.PRNGKey(7))),
+    "folded beside its key": folding_in(lambda count: optax.AddNoiseState(count, KEY)),
+    "folded into a constant": folding_in(lambda count: count),
+}
+
+
+@pytest.mark.parametrize("noise", NOISES.values(), ids=NOISES)
+def test_no_two_steps_share_their_noise(noise):
+    """Adam starts afresh at the second call, and the run goes back at the fifth."""
+    tx = oc.stabilize(optax.chain(ADAM, optax.scale(0.0), noise), max_change=None, rewind=True)
+    updates, state = run(tx, f32(1e6, *[1] * 7), 0.0, rewind=np.arange(8) == 4)
+    paces = np.array([1] * 4 + [0.5] * 3)
+    close(np.delete(updates, 4), paces * run(noise, jnp.zeros(7))[0], rtol=0.002)
+    assert optax.tree.get(state, "ScaleByAdamState").count == 6
+
+
+def test_dp_sgd_draws_new_noise_at_every_step():
+    dpsgd = optax.contrib.dpsgd(0.01, l2_norm_clip=1.0, noise_multiplier=1.0, key=KEY)
+    tx, examples = oc.stabilize(dpsgd, max_change=None), f32(1e6, 1, 1, 1).reshape(4, 1, 1)
+    close(run(tx, examples, f32(0))[0], run(dpsgd, examples, f32(0))[0])

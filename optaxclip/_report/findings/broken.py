@@ -69,7 +69,8 @@ def moments(run: Run) -> Iterator[Note]:
         evidence.append("Those weights may have stopped moving, at a call that is not known.")
     advice = [
         "Resume from a checkpoint whose moments are finite. If there is none, keep the weights "
-        "and go on from tx.init(params), which also restarts the schedule."
+        "and go on from tx.init(params), which also restarts the schedule. Give an optimizer that "
+        "adds noise a new seed."
     ]
     yield Note("moments", Harm.LOST, evidence, advice, call, _unless_all(run, list(found)))
 
