@@ -1,15 +1,20 @@
-"""`with_clipping` around a global limit, written out in float64 NumPy, one call at a time."""
+"""The step, written out from the manual in float64 NumPy, one call at a time."""
 
 import dataclasses
 import statistics
 
 import numpy as np
 
+from helpers import clip64, median_limit64
+
 LARGEST = float(np.finfo(np.float32).max)
+median = statistics.median_low
 
 
 @dataclasses.dataclass
 class Model:
+    """`with_clipping` around a global limit, as far as the optimizer."""
+
     accumulate: int = 1
     weight_by: str | None = None
     skip_above: float = np.inf
@@ -17,28 +22,31 @@ class Model:
 
     def __post_init__(self):
         self.window, self.norms, self.steps, self.refusals = [], [], 0, 0
+        self.dropped = self.refused = False  # The latest micro-batch, and the latest step.
 
-    def call(self, grads, *, value, loss_scale, skip, flush, limit, tokens=1.0):
+    def call(self, grads, *, value, limit, loss_scale=1.0, skip=False, flush=False, tokens=1.0):
         """The gradient and loss that the optimizer gets, or None; and the guard's metrics."""
         scale_is_valid = 0 < loss_scale < np.inf
         grads = grads.astype(np.float64) / (loss_scale if scale_is_valid else 1)
         finite = np.isfinite(grads).all()
-        void = skip or not scale_is_valid or not 0 <= tokens < np.inf
+        force_skip = skip or not scale_is_valid or not 0 <= tokens < np.inf
         if self.accumulate == 1:
-            handed = self.step(grads, value, limit, void or tokens == 0)
+            self.closed, handed = True, self.step(grads, value, limit, force_skip or tokens == 0)
         else:
-            if void or not finite or not np.isfinite(value):
-                self.refusals += 1
-            else:
-                self.window.append((grads, value, tokens))
-            due = len(self.window) == self.accumulate or (flush and self.window)
-            handed = self.close_window(limit) if due else None
-        return handed, {
-            "skip/stepped": handed is not None,
+            self.dropped = bool(force_skip or not finite or not np.isfinite(value))
+            self.refusals += self.dropped
+            self.window += [(grads, value, tokens)] * (not self.dropped)
+            self.closed = len(self.window) == self.accumulate or bool(flush and self.window)
+            handed = self.close_window(limit) if self.closed else None
+        return handed, self.metrics(handed is not None) | {"skip/nonfinite": not finite}
+
+    def metrics(self, stepped):
+        return {
+            "skip/stepped": stepped,
+            "skip/skipped": self.dropped or self.refused,
             "skip/steps": self.steps,
             "skip/skipped_steps": self.refusals,
             "skip/micro_step": len(self.window),
-            "skip/nonfinite": not finite,
         }
 
     def close_window(self, limit):
@@ -46,15 +54,141 @@ class Model:
         self.window, shares = [], weights / (weights.sum() or 1)
         return self.step(shares @ grads, shares @ losses, limit, not weights.any())
 
-    def step(self, grads, loss, limit, void):
-        norm, recent = np.linalg.norm(grads), self.norms[-128:]
-        bad = void or not np.isfinite([norm, loss]).all() or norm > self.skip_above
+    def step(self, grads, loss, limit, force_skip):
+        self.norm = norm = np.linalg.norm(grads)
+        recent = self.norms[-128:]
+        bad = force_skip or not np.isfinite([norm, loss]).all() or norm > self.skip_above
         if self.skip_ratio and len(recent) >= 5:
-            bad = bad or norm > self.skip_ratio * statistics.median_low(recent)
-        if 0 < norm < np.inf and not void:
+            bad = bad or norm > self.skip_ratio * median(recent)
+        if 0 < norm < np.inf and not force_skip:
             self.norms.append(norm)
-        if bad or np.isnan(limit) or min(norm, max(limit, 0)) ** 2 > LARGEST:
-            self.refusals += 1
-            return None
-        self.steps += 1
-        return grads * (max(limit, 0) / norm if norm > max(limit, 0) else 1), loss
+        self.refused = bool(bad or np.isnan(limit) or min(norm, max(limit, 0)) ** 2 > LARGEST)
+        self.refusals, self.steps = self.refusals + self.refused, self.steps + (not self.refused)
+        return None if self.refused else (clip64(grads, max(limit, 0)), loss)
+
+
+class Brake:
+    """For risks and losses that are not zero."""
+
+    def __init__(self, share=0.1):
+        self.share, self.risks, self.losses = share, [], []
+
+    def factor(self, risk, loss):
+        self.losses.append(loss)
+        self.risks += [risk] * bool(np.isfinite(risk))
+        t, level = len(self.losses), median(self.losses[-9:])
+        if t <= 5:
+            self.lowest = self.first = sorted(self.losses, key=abs)[(t - 1) // 2]
+        else:
+            self.lowest = min(self.lowest, level)
+        usual = median(self.risks[-9:] or [0])
+        self.held = usual if len(self.risks) <= 5 else self.held * t / (t + 1)
+        self.held = min(max(self.held, usual), 30 * usual)
+        if not np.isfinite(risk):
+            return 1
+        scale = max(abs(self.first), 10 * (self.first - self.lowest))
+        allowed = self.share * min(scale, 100 * abs(level) if self.lowest > 0 else np.inf)
+        factor = min(1, allowed / self.held, 2 * allowed / risk)
+        hovers = np.count_nonzero(np.diff(np.sign(self.losses[-9:]))) >= 2
+        return max(factor, 0.3) if hovers else factor
+
+
+class Cap:
+    def __init__(self, max_change):
+        self.max_change, self.size, self.step = max_change, 0, 0
+
+    def shorten(self, update, weights):
+        size = np.linalg.norm(weights)
+        limit = self.max_change * max(size, 30) + np.clip(size - self.size, 0, self.step)
+        self.size, self.step = size, min(np.linalg.norm(update), limit)
+        return clip64(update, limit)
+
+
+class Rewind:
+    """For weights that stay within 16 times the snapshot's, and so go back in one call."""
+
+    def __init__(self, every):
+        self.every, self.snapshot, self.moved, self.on_trial = every, None, False, False
+        self.count = self.drag = self.bad = self.survived = self.age = self.largest_loss = 0
+
+    @property
+    def patience(self):
+        return max(10, self.survived + 3)
+
+    def is_high(self, loss):
+        return loss > (10 if self.drag else 1e6) * max(self.largest_loss, 1)
+
+    def goes_back(self, asked):
+        if not (self.moved and (asked or (self.bad >= self.patience and self.drag < 511.5))):
+            return False
+        self.count, self.drag = self.count + 1, min(2 * self.drag + 1, 1023)
+        self.moved, self.on_trial, self.age = False, True, 0
+        return True
+
+    def judge(self, good, high, stepped):
+        if self.on_trial and (high or not good):
+            self.drag = (self.drag - 1) / 2
+        if good:
+            self.survived = max(self.survived, min(self.bad, 10) if self.on_trial else self.bad)
+            self.drag, self.age = max(self.drag - stepped / 1000, 0), self.age + 1
+        self.bad, self.on_trial = 0 if good else self.bad + 1, False
+
+    def wants(self, norm, is_early):
+        if self.snapshot is None or (is_early and 10 * norm < self.snapshot["norm"]):
+            return True
+        intervals = self.age / self.every
+        return intervals >= 1 and norm <= 10**intervals * self.snapshot["norm"]
+
+
+class Stabilized:
+    """`stabilize` around SGD with a momentum of 0.5, whose rate comes with each call."""
+
+    def __init__(self, brake=False, rewind=None, **guard):
+        self.guard, self.momentum, self.seen, self.windows = Model(**guard), 0, [], 0
+        self.brake, self.cap = brake and Brake(), Cap(0.02 if brake else 0.005)
+        self.rewind = rewind and Rewind(rewind)
+
+    def call(self, grads, weights, *, rate, rewind=False, **told):
+        """The update, and some of the metrics."""
+        guard, r, loss = self.guard, self.rewind, told["value"]
+        high = r and r.is_high(loss)
+        rose, back = high and r.moved, r and r.goes_back(rewind)
+        if back:
+            self.momentum, guard.window = r.snapshot["momentum"], []
+        excused = told["skip"] or rewind or back
+        told["skip"] = excused or (rose and r.bad >= r.patience)
+        handed, _ = guard.call(grads, limit=median_limit64(self.seen, 2, 50, 4), **told)
+        self.windows += guard.closed
+        update = self.optimize(*handed, weights, rate) if handed else None
+        stepped, update = update is not None, 0 * weights if update is None else update
+        if not r:
+            return update, guard.metrics(stepped)
+
+        update = r.snapshot["weights"] - weights if back else update / (1 + r.drag)
+        failed = guard.dropped or (guard.closed and guard.refused) or rose
+        if not excused and (failed or not guard.refused):
+            r.judge(not failed, high, stepped)
+            if keep := stepped and not failed and r.wants(guard.norm, self.windows <= 5):
+                r.snapshot = {"weights": weights, "momentum": self.momentum, "norm": guard.norm}
+                r.age = 0
+            if keep or (stepped and not r.moved):
+                r.largest_loss = max(r.largest_loss, abs(loss))
+        r.moved = r.moved or (stepped and r.snapshot is not None)
+        own = {"count": r.count, "pace": 1 / (1 + r.drag), "stuck": r.bad > r.patience}
+        return update, guard.metrics(stepped) | {f"rewind/{key}": x for key, x in own.items()}
+
+    def optimize(self, grads, loss, weights, rate):
+        """None if the update is not finite, which counts as a skipped step."""
+        was_wild = self.seen and self.seen[0] > 10 * median(self.seen)
+        self.seen.append(self.guard.norm)
+        if len(self.seen) <= 5 and not was_wild and self.seen[0] > 10 * median(self.seen):
+            self.momentum = 0
+        self.momentum = 0.5 * self.momentum + grads
+        update = -rate * self.momentum
+        if self.brake:
+            update *= self.brake.factor(np.linalg.norm(grads) * np.linalg.norm(update), loss)
+        if np.isfinite(update).all():
+            return self.cap.shorten(update, weights)
+        self.guard.refused = True
+        self.guard.steps, self.guard.refusals = self.guard.steps - 1, self.guard.refusals + 1
+        return None

@@ -10,7 +10,7 @@ import pytest
 
 import optaxclip as oc
 from helpers import INF, NAN, close, slow
-from model import Model
+from model import Model, Stabilized
 
 pytestmark = pytest.mark.full_compiler
 
@@ -101,3 +101,65 @@ def test_random_calls(way, options):
         if way == "branch":
             jax.effects_barrier()
             close(np.array(watched), np.array(taken), atol=1e-6)
+
+
+def momentum_sgd():
+    trace = optax.trace(0.5)
+
+    def update(grads, state, params=None, *, rate, value):
+        updates, state = trace.update(grads, state)
+        return -rate * updates, state
+
+    return optax.GradientTransformationExtraArgs(trace.init, update)
+
+
+def draw_run(rng, options):
+    """Calls with stray faults, and with stretches of NaNs and of high losses."""
+    stretch, left = None, 0
+    for index in range(3 * CALLS):
+        if (left := left - 1) < 0:
+            stretch, left = rng.choice(["calm"] * 3 + ["nan", "high"]), rng.integers(5, 25)
+        size = rng.choice([1, 50, NAN], p=[0.88, 0.06, 0.06]) * (1e3 if index == 0 else 1)
+        grads = rng.normal(0.5, 1, 3) * (NAN if stretch == "nan" else size)
+        extra = {
+            "value": rng.uniform(1, 2) * 0.99**index * (1e9 if stretch == "high" else 1),
+            "rate": rng.choice([0.01, 0.3, 30, NAN], p=[0.4, 0.4, 0.17, 0.03]),
+            "tokens": rng.integers(1, 9) if "weight_by" in options else None,
+        }
+        odds = {"skip": 0.03, "flush": 0.1, "rewind": 0.01 if "rewind" in options else None}
+        flags = {key: rng.random() < x for key, x in odds.items() if x}
+        yield np.float32(grads), {k: np.float32(x) for k, x in extra.items() if x} | flags
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"brake": True, "rewind": 7},
+        {"rewind": 5, "accumulate": 3, "weight_by": "tokens", "skip_ratio": 10.0},
+        slow({}),
+        slow({"brake": True, "accumulate": 2}),
+        slow({"brake": True, "rewind": 4, "accumulate": 2, "skip_above": 20.0}),
+    ],
+    ids=str,
+)
+def test_random_calls_with_the_brake_the_cap_and_rewind(options):
+    tx = oc.stabilize(momentum_sgd(), **options)
+
+    @jax.jit
+    def step(grads, state, weights, extra):
+        updates, state = tx.update(grads, state, weights, **extra)
+        return state, (updates, oc.metrics(state))
+
+    for seed in range(6):
+        rng, model = np.random.default_rng(seed), Stabilized(**options)
+        state = tx.init(weights := np.float32([20, -30, 10]))
+        for index, (grads, extra) in enumerate(draw_run(rng, options)):
+            told = {key: x if isinstance(x, bool) else float(x) for key, x in extra.items()}
+            update, expected = model.call(grads, np.float64(weights), **told)
+            state, outputs = step(grads, state, weights, extra)
+            updates, report = jax.device_get(outputs)
+            found = {key: report[key] for key in expected}
+            assert found == pytest.approx(jax.tree.map(float, expected), 1e-4), (seed, index)
+            close(updates, update, atol=1e-4 * np.abs(update).max())
+            weights = weights + updates
+        assert 0 < report["update/clip_rate"] < 1 and report.get("rewind/count", 9) > 1

@@ -1,7 +1,5 @@
 """The brake, against its formulas in float64, and in runs whose rate is far too high."""
 
-import statistics
-
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -26,6 +24,7 @@ from helpers import (
     slow,
 )
 from meshes import on_shards
+from model import Brake
 
 pytestmark = pytest.mark.usefixtures("standard_promotion")
 
@@ -36,24 +35,6 @@ PLAIN = oc.with_clipping(optax.identity(), None, brake=True)
 
 def gradients(count, scale=1.0):
     return [random_like(SHAPES, seed, scale) for seed in range(count)]
-
-
-def factors64(risks, losses, share=0.1):
-    """The rule of docs/stabilize.md, for values that are not zero."""
-    median, found = statistics.median_low, []
-    for t in range(1, len(risks) + 1):
-        usual, level = (median(x[:t][-9:]) for x in (risks, losses))
-        if t <= 5:
-            held = usual
-            lowest = first = sorted(losses[:t], key=abs)[(t - 1) // 2]
-        else:
-            held = min(max(held * t / (t + 1), usual), 30 * usual)
-            lowest = min(lowest, level)
-        scale = min(max(abs(first), 10 * (first - lowest)), 100 * abs(level) if lowest > 0 else INF)
-        factor = min(1, share * scale / held, 2 * share * scale / risks[t - 1])
-        hovers = np.count_nonzero(np.diff(np.sign(losses[:t][-9:]))) >= 2
-        found.append(max(factor, 0.3) if hovers else factor)
-    return found
 
 
 def factors(risks, losses, tx=PLAIN):
@@ -78,7 +59,7 @@ def test_the_factor_follows_its_formula(trend):
     rng = np.random.default_rng(0)
     risks = rng.lognormal(0, 1, 60) * np.where(STEPS < 40, 3, 0.01)
     losses = COURSES[trend] * rng.lognormal(0, 0.3, 60)
-    expected = factors64(risks, losses)
+    expected = list(map(Brake().factor, risks, losses))
     assert min(expected) < 0.2
     close(factors(risks, losses), expected, rtol=1e-4)
 
