@@ -23,7 +23,6 @@ from optaxclip import plot as plot
 from optaxclip._adopt.config import from_config
 from optaxclip._adopt.upgrade import upgrade_state
 from optaxclip._clip.rule import Measurement, Rule
-from optaxclip._compat import stored as _stored
 from optaxclip._methods.adagc import adagc
 from optaxclip._methods.agc import adaptive_grad_clip
 from optaxclip._methods.by_rule import clip_by_rule
@@ -49,10 +48,11 @@ from optaxclip._report.metrics import metrics
 from optaxclip._report.report import Report, report
 from optaxclip._settings import docstrings as _docstrings
 from optaxclip._step.assemble import with_clipping
-from optaxclip._step.guard import skip_bad_steps
-from optaxclip._step.keywords import unscale
+from optaxclip._step.loss_scale import unscale
 from optaxclip._step.monitor import monitor
 from optaxclip._step.stabilize import stabilize
+from optaxclip._step.wrappers import brake, skip_bad_steps
+from optaxclip._stored import pickles as _pickles
 from optaxclip._tree.grouping import GLOBAL, LEAF, UNIT, labels
 from optaxclip._tree.patterns import optional
 from optaxclip._tree.selection import where
@@ -69,6 +69,7 @@ __all__ = [
     "adagc",
     "adaptive_grad_clip",
     "autoclip",
+    "brake",
     "clip",
     "clip_backward",
     "clip_by_block_rms",
@@ -105,7 +106,7 @@ __all__ = [
     "zclip",
 ]
 
-_stored.restore_modules(globals())
+_pickles.register()
 
 _docstrings.share(
     {name: globals()[name] for name in __all__ if name.islower()},

@@ -96,6 +96,10 @@ def _braked(brake, specs=None):
     return oc.stabilize(optax.identity(), brake=brake, typical_loss=50.0, specs=specs, **LAYERS)
 
 
+def _braking(share, specs=None):
+    return oc.brake(optax.identity(), share, typical_loss=50.0, stacked="stack", specs=specs)
+
+
 def _rewinding(rewind, specs=None):
     return oc.with_clipping(optax.identity(), 1.0, rewind=rewind, specs=specs)
 
@@ -235,6 +239,15 @@ CATALOG = {
         _braked,
         widens=True,
         reports_norms=False,
+        one_all_reduce=False,
+        remembers=True,
+    ),
+    "brake-wrapper": Entry(
+        "brake",
+        {"share": 0.001},
+        _braking,
+        reports_norms=False,
+        counts_nan=False,
         one_all_reduce=False,
         remembers=True,
     ),

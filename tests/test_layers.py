@@ -8,7 +8,7 @@ import optaxclip as oc
 
 PACKAGE = pathlib.Path(oc.__file__).parent
 LAYERS = ["_compat", "_tree", "_norms", "_clip", "_methods", "_settings", "_step"]
-LAYERS += ["_report", "_adopt", "plot", "__init__", "__main__"]
+LAYERS += ["_stored", "_report", "_adopt", "plot", "__init__", "__main__"]
 SOURCES = {
     path.relative_to(PACKAGE).with_suffix("").parts: ast.parse(path.read_text())
     for path in PACKAGE.rglob("*.py")

@@ -7,7 +7,6 @@ that was saved.
 import dataclasses
 import inspect
 import itertools
-from collections.abc import Iterator
 from typing import Any
 
 import jax
@@ -20,17 +19,21 @@ from optaxclip._methods.adagc import AdaGCState
 from optaxclip._methods.update_ratio import UpdateRatioState
 from optaxclip._methods.zclip import ZClipState
 from optaxclip._report.host_log import with_logging
-from optaxclip._report.readings import KINDS
 from optaxclip._settings.by_name import ALGORITHMS
-from optaxclip._step.accumulate import AccumulateState
 from optaxclip._step.assemble import with_clipping
-from optaxclip._step.guard import skip_bad_steps
 from optaxclip._step.monitor import CALL_NUMBERS, monitor
 from optaxclip._step.stabilize import stabilize
+from optaxclip._step.state import encode_names
+from optaxclip._step.wrappers import brake, skip_bad_steps
+from optaxclip._stored.kinds import ACCUMULATOR, KINDS
 from optaxclip._tree.paths import children, natural_order
 
-ACCUMULATOR = KINDS[AccumulateState]
-_OTHERS: list[Any] = [monitor, skip_bad_steps, stabilize, with_clipping, with_logging]
+# A step's fields, in the order in which a chain would hold those stages.
+_STAGES = (
+    *("monitor_state", "journal_state", "accumulator_state", "guard_state", "clip_state"),
+    *("opt_state", "brake_state", "cap_state", "rewind_state", "last", "stored_names"),
+)
+_OTHERS: list[Any] = [brake, monitor, skip_bad_steps, stabilize, with_clipping, with_logging]
 _OUR_ARGUMENTS = [set(inspect.signature(f).parameters) for f in (*ALGORITHMS.values(), *_OTHERS)]
 _LIMITS = {"max_norm", "max_value", "max_delta", "max_ratio", "threshold", "clipping", "percentile"}
 _ALSO_OPTIMIZERS = {"eps", "decay", "alpha"}
@@ -70,19 +73,29 @@ Lifted = dict[tuple[tuple[str, ...], Any], list[Node]]
 def read(state: Any, name: str) -> tuple[list[Node], Lifted]:
     """What remains of `state`, and what was lifted out."""
     lifted: Lifted = {}
-    return _read(state, name, itertools.count(), lifted), lifted
+    return _read(state, name, 0, lifted), lifted
 
 
-def _read(tree: Any, where: str, counter: Iterator[int], lifted: Lifted) -> list[Node]:
-    level = children(tree)
-    if level and not level[0][0]:
-        return [Node(where, tree, next(counter))]
+def _read(tree: Any, where: str, start: int, lifted: Lifted) -> list[Node]:
+    """`start` is the position of the tree's first leaf."""
+    level = {"/".join(path): child for path, child in children(tree)}
+    if "" in level:
+        return [Node(where, tree, start)]
+    sizes = (len(jax.tree.leaves(child)) for child in level.values())
+    starts = dict(zip(level, itertools.accumulate(sizes, initial=start), strict=False))
+    is_step = level.keys() <= set(_STAGES) and bool(level.keys() & {"guard_state", "brake_state"})
     fields, before = {}, sum(map(len, lifted.values()))
-    for path, child in level:
-        key = "/".join(path)
-        if nodes := _read(child, f"{where}/{key}", counter, lifted):
+    for key in sorted(level, key=_STAGES.index if is_step else natural_order):
+        if nodes := _read(level[key], f"{where}/{key}", starts[key], lifted):
             fields[key] = nodes
-    fields = {key: fields[key] for key in sorted(fields, key=natural_order)}
+
+    def lift(node: Node, identity: Any) -> None:
+        place = tuple(key for key in where.split("/") if not key.isdigit() and not wraps(key))
+        lifted.setdefault((place, identity), []).append(node)
+
+    if is_step:  # It is spliced as a chain is. Its names match nothing, and so never move.
+        lift(Node(where, tree, fields={"stored_names": fields.pop("stored_names", [])}), object())
+        fields = {str(_STAGES.index(key)): nodes for key, nodes in fields.items()}
     if all(key.isdigit() for key in fields) or list(fields) == ["value"]:  # A sequence or a box.
         return [
             dataclasses.replace(node, indices=(key,) * key.isdigit() + node.indices)
@@ -92,14 +105,14 @@ def _read(tree: Any, where: str, counter: Iterator[int], lifted: Lifted) -> list
 
     node = Node(where, tree, fields=fields)
     kind = next((kind for kind in KINDS.values() if kind.marker in fields), None)
-    injects = ("hyperparams",) in dict(level)
-    if not kind and not (
-        injects and _is_for_clipping(node, sum(map(len, lifted.values())) > before)
-    ):
+    holds_ours = sum(map(len, lifted.values())) > before
+    if not kind and not ("hyperparams" in level and _is_for_clipping(node, holds_ours)):
         return [node]
     inner = fields.pop((kind.wraps or "") if kind else "inner_state", [])
-    place = tuple(key for key in where.split("/") if not key.isdigit() and not wraps(key))
-    lifted.setdefault((place, kind if kind is ACCUMULATOR else node.outline()), []).append(node)
+    for record in fields.get("hyperparams", ()):  # The others stay if this one becomes "auto".
+        if cap := record.fields.pop("max_change", None):
+            lift(Node(where, tree, fields={"hyperparams": cap}), "max_change")
+    lift(node, kind if kind is ACCUMULATOR else node.outline())
     return inner
 
 
@@ -124,7 +137,7 @@ def is_outline(value: Any) -> bool:
     return isinstance(value, jax.ShapeDtypeStruct)
 
 
-def first_value(record: Node, field: str) -> int:
+def first_value(record: Node, field: str) -> Any:
     """What `init` puts in one field of a clipper, guard, monitor or accumulator, of whose state
     `jax.eval_shape` has given only the outline."""
     state = record.value
@@ -133,8 +146,9 @@ def first_value(record: Node, field: str) -> int:
     if field == "rule_state" and not isinstance(state.rule_state, _OUR_HISTORIES):
         raise _unknown(record)
     if field == "signature":
-        groups = (clip_state.group_names(state) or [""]) if "groups" in state._fields else []
-        return clip_state.checksum(clip_state.stored_name(state.prefix), *groups)
+        return clip_state.checksum(*clip_state.signed_names(state))
+    if field == "stored_names":
+        return encode_names(state)
     if isinstance(state, optax.ApplyIfFiniteState):
         return field == "last_finite"
     return -1 if field in CALL_NUMBERS else 0

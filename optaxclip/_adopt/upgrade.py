@@ -13,24 +13,28 @@ import jax.numpy as jnp
 import numpy as np
 
 from optaxclip._adopt import nodes
-from optaxclip._adopt.nodes import ACCUMULATOR, Node, first_value, is_outline, wraps
+from optaxclip._adopt.nodes import Node, first_value, is_outline, wraps
+from optaxclip._stored.kinds import ACCUMULATOR, GUARD
+from optaxclip._stored.leaves import unflatten
+from optaxclip._stored.revival import revive
 from optaxclip._tree import checks, mesh
 from optaxclip._tree.paths import abridge
 
 # An old array, the new one that it replaces, and whether it does, which may be traced.
 _Move = tuple[Node, Node, Any]
+_COUNTS = {"gradient_step", "batches_seen", "dropped_batches", "consecutive_drops"}
 
 
 def upgrade_state(old_state: Any, new_state: Any) -> Any:
-    """Resumes a run with a clipper added, changed or removed. Neither argument is modified.
+    """Resumes a run from an earlier release, or with a clipper added, changed or removed.
 
     A clipper or guard keeps its old state if its name, groups, shapes and partition label are
     unchanged. Otherwise it starts afresh, and so does a schedule of its limit. Everything else,
-    such as Adam's moments and counts, is carried over exactly.
+    such as Adam's moments and counts, is carried over exactly. Neither argument is modified.
 
     Args:
         old_state: The optimizer state of the run, or what Orbax or Flax restores of it without a
-            target.
+            target. For `stabilize` and `with_clipping`, also a flat list of its leaves.
         new_state: `new_tx.init(params)`, or its shapes from `jax.eval_shape`. The result has its
             structure, dtypes and shardings. Under `jit`, both states may be traced.
 
@@ -50,7 +54,7 @@ def upgrade_state(old_state: Any, new_state: Any) -> Any:
     if any(map(is_outline, jax.tree.leaves(old_state))):
         raise TypeError("`old_state` holds only shapes. Restore the checkpoint into it first.")
     (old, old_lifted), (new, new_lifted) = (
-        nodes.read(old_state, "old_state"),
+        nodes.read(revive(unflatten(old_state, new_state)), "old_state"),
         nodes.read(new_state, "new_state"),
     )
     moves = _moves(old, new, True)
@@ -89,7 +93,9 @@ def _pair(
     old: list[Node], new: list[Node], where: str, in_params: bool = False
 ) -> Iterator[tuple[Node, Node]]:
     """Pairs up arrays. A link may move within a chain, but not a parameter within a list."""
-    if len(old) != len(new) or (in_params and [n.indices for n in old] != [n.indices for n in new]):
+    links = all(type(node.value).__name__.endswith("State") for node in new)
+    has_moved = in_params and not links and [n.indices for n in old] != [n.indices for n in new]
+    if len(old) != len(new) or has_moved:
         olds, news = (abridge([n.where for n in side]) or "nothing" for side in (old, new))
         raise _mismatch(f"at {where}, there is [{olds}] to fill [{news}]")
     for source, target in zip(old, new, strict=True):
@@ -97,10 +103,12 @@ def _pair(
         fields = source.fields.keys() | target.fields.keys()
         if ACCUMULATOR.marker in fields:  # Ours and Optax's each have a field the other lacks.
             fields = source.fields.keys() & target.fields.keys()
-        elif len(types) > 1 or bool(source.fields) != bool(target.fields):
+        elif (len(types) > 1 and GUARD.marker not in fields) or bool(source.fields) != bool(
+            target.fields
+        ):
             names = [type(node.value).__name__ for node in (source, target)]
             raise _mismatch(f"{source.where} is a {names[0]} but {target.where} is a {names[1]}")
-        if not fields:
+        if target.position >= 0:
             yield source, target
         in_optimizer = bool(in_params or types or source.indices or target.indices)
         for key in sorted(fields):
@@ -133,12 +141,13 @@ def _at_hand(value: Any) -> Any:
 
 
 def _match_windows(olds: list[Node], news: list[Node]) -> Iterator[list[_Move]]:
-    """An open window moves whole or not at all. Of a closed one, only the count matters."""
+    """An open window moves whole or not at all. Of a closed one, only the counts matter."""
     placed = len(olds) == len(news)
     for old, new in zip(olds, news if placed else [None] * len(olds), strict=True):
         is_open = _at_hand(old.read("mini_step")).any()
         if new:
-            yield _moves(old.fields["gradient_step"], new.fields["gradient_step"], True)
+            counts = _COUNTS.intersection(old.fields, new.fields)
+            yield from (_moves(old.fields[x], new.fields[x], True) for x in counts)
         if new and _contents(old) == _contents(new):
             if ("acc_loss" in old.fields) != ("acc_loss" in new.fields):
                 _warn_of_sums(old.read("mini_step"))

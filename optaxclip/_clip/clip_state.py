@@ -9,15 +9,13 @@ import jax.numpy as jnp
 import optax
 from jax import lax
 
-from optaxclip._compat.stored import pack, pickled_in, unpack
-from optaxclip._tree.floats import cast_like
+from optaxclip._tree.floats import cast_like, pack, unpack
 from optaxclip._tree.grouping import GLOBAL, Options
 from optaxclip._tree.limits import Limit
 from optaxclip._tree.paths import abridge, natural_order
 from optaxclip._tree.plan import LOOKAHEAD, WHOLE, Plan
 
 
-@pickled_in("_state")
 class ClipState(NamedTuple):
     """Arrays have one row for each group, in natural order.
 
@@ -55,6 +53,26 @@ class ClipState(NamedTuple):
         steps = xp.maximum(self.finite_steps, 1).astype(fraction.dtype)
         return xp.where(is_partial, fraction, (whole.astype(fraction.dtype) + fraction) / steps)
 
+    def rated_steps(self, xp: Any = jnp) -> Any:
+        """Those of which `clip_rate` is a share."""
+        return add_counts(self.finite_steps, self.partial_steps(xp), xp)
+
+    def scale(self, xp: Any = jnp) -> Any:
+        """It is 1 if nothing was cut, even from a norm of 0 or inf, and 0 if a NaN was zeroed."""
+        before, after = self.norm_before, self.norm_after
+        same = after == before
+        return xp.where(same, 1, after) / xp.where(same | (after == 0), 1, before)
+
+    def metrics(self, xp: Any) -> dict[str, Any]:
+        return {
+            "norm_before": self.norm_before,
+            "norm_after": self.norm_after,
+            **({} if self.limit is None else {"limit": self.limit}),
+            "clip_rate": self.clip_rate(xp),
+            "nonfinite_steps": self.nonfinite_steps,
+            "scale": self.scale(xp),
+        }
+
 
 class Outcome(NamedTuple):
     """What one step did to each group."""
@@ -88,6 +106,12 @@ def group_names(state: Any) -> list[str]:
     if not isinstance(state.groups, dict):
         return []
     return sorted((key[1:] for key in state.groups), key=natural_order) or [WHOLE]
+
+
+def signed_names(state: Any) -> list[str]:
+    """What its `signature` is the checksum of. A guard has no groups."""
+    groups = (group_names(state) or [WHOLE]) if "groups" in state._fields else []
+    return [stored_name(state.prefix), *groups]
 
 
 def identity(options: Options, plan: Plan) -> dict[str, Any]:
@@ -124,7 +148,8 @@ def initial(options: Options, plan: Plan, rule_state: Any, *, has_limit: bool) -
 def foreign_state(problem: str) -> ValueError:
     return ValueError(
         f"`state` belongs to another clipper or grouping: {problem}. Make it with this "
-        "transformation's init(params), or carry a run over with oc.upgrade_state."
+        "transformation's init(params), or carry a run over with "
+        "oc.upgrade_state(state, tx.init(params))."
     )
 
 
@@ -157,7 +182,7 @@ def require_type(state: Any, kind: type) -> None:
         raise foreign_state(f"it is a {type(state).__name__}, not a {kind.__name__}")
 
 
-def outline(tree: Any) -> Any:
+def shapes(tree: Any) -> Any:
     """What must stay the same in a state from step to step, dtypes apart."""
     return jax.tree.structure(tree), [jnp.shape(leaf) for leaf in jax.tree.leaves(tree)]
 
@@ -186,7 +211,7 @@ def require_groups(state: Any, rows: jax.Array, plan: Plan) -> None:
 def check(state: Any, plan: Plan, rule_state: Any, *, has_limit: bool) -> None:
     require_type(state, ClipState)
     require_groups(state, state.norm_before, plan)
-    if outline(state.rule_state) != outline(rule_state) or (state.limit is None) == has_limit:
+    if shapes(state.rule_state) != shapes(rule_state) or (state.limit is None) == has_limit:
         raise foreign_state("its history is that of another method or window")
 
 

@@ -120,7 +120,7 @@ EACH_GROUP = Scope(each_group)
 class Clipped(NamedTuple):
     grads: Any
     state: Any
-    outcome: Outcome | None = None  # None if it took no norms.
+    outcome: Any = None  # An `Outcome`, or None if it took no norms.
 
 
 class Clipper(optax.GradientTransformationExtraArgs):  # type: ignore[misc]

@@ -13,7 +13,6 @@ from jax import lax
 
 from optaxclip._clip import clip_state
 from optaxclip._compat import xla
-from optaxclip._compat.stored import pickled_in
 from optaxclip._norms.routing import GroupRouting
 from optaxclip._tree.floats import widen
 from optaxclip._tree.grouping import LEAF, Options
@@ -21,7 +20,6 @@ from optaxclip._tree.limits import Limit, LimitLike
 from optaxclip._tree.plan import Plan
 
 
-@pickled_in("_by_value")
 class ClipByValueState(NamedTuple):
     """Also that of the spectral clip."""
 

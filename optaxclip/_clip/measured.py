@@ -9,9 +9,11 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from optaxclip._compat import xla
 from optaxclip._norms.rescale import rescale
 from optaxclip._norms.routing import GroupRouting, Routing, Slot, by_group
 from optaxclip._norms.sums import Form, Norm
+from optaxclip._tree import mesh
 from optaxclip._tree.floats import unscaled
 from optaxclip._tree.leaves import Leaf
 from optaxclip._tree.plan import LEFT_OUT, Plan
@@ -39,6 +41,12 @@ class Measured:
         grads.tree = unscaled(excluded.put(given, zeros), scale)
         grads._scale, grads._blank = scale, excluded.groups
         return grads
+
+    @classmethod
+    def of_updates(cls, updates: Any, plan: Plan) -> "Measured":
+        """An optimizer's updates must be stored to be measured. All readers share that one copy."""
+        stored = [xla.stored_once(x, mesh.is_on_mesh(x)) for x in plan.take(updates)]
+        return cls(plan.put(updates, stored))
 
     def times(self, factor: jax.Array, plan: Plan) -> "Measured":
         """With the leaves of a plan of one group shortened, and no need to sum them again."""

@@ -8,11 +8,9 @@ from jax import lax
 from jax.typing import ArrayLike
 
 from optaxclip._clip.clip_state import keep_rows
-from optaxclip._compat.stored import pickled_in
 from optaxclip._tree.floats import as_float, quotient, safe_sqrt
 
 
-@pickled_in("_window")
 class Window(NamedTuple):
     recent: jax.Array  # (groups, length), newest first, zero where not yet filled.
     filled: jax.Array

@@ -11,18 +11,16 @@ from jax.typing import ArrayLike
 
 from optaxclip._clip.driver import clipper
 from optaxclip._clip.rule import Measurement, Rule
-from optaxclip._compat.stored import pack, pickled_in, unpack
 from optaxclip._methods.catch_up import FAR_BEHIND, CatchUp
 from optaxclip._norms.norms import vector_norm
 from optaxclip._tree import checks
-from optaxclip._tree.floats import as_float, quotient
+from optaxclip._tree.floats import as_float, pack, quotient, unpack
 from optaxclip._tree.grouping import LEAF, Nonfinite, Options, Ord, Per
 from optaxclip._tree.leaves import Stacked
 from optaxclip._tree.limits import Limit, OneLimit
 from optaxclip._tree.selection import Selector
 
 
-@pickled_in("_rules.adagc")
 class AdaGCState(NamedTuple):
     # The paper's gamma, packed with whether it is catching up. Zero until a norm is not.
     typical_norm: jax.Array

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import optax
 from jax.typing import ArrayLike
 
-from optaxclip._clip.clip_state import outline
+from optaxclip._clip.clip_state import shapes
 from optaxclip._clip.driver import clipper
 from optaxclip._clip.rule import Measurement, Rule, stateless
 from optaxclip._tree.floats import as_float, is_inexact
@@ -72,10 +72,10 @@ def _check_result(result: Any, shape: tuple[int, ...], before: Any) -> tuple[jax
         raise ValueError(
             f"The `rule` returned limits of shape {limits.shape}. Return a scalar or shape {shape}."
         )
-    if outline(history) != outline(before):
+    if shapes(history) != shapes(before):
         raise ValueError(
             "The `rule` must return a state with the structure and shapes that its init made: "
-            f"{outline(before)}, not {outline(history)}."
+            f"{shapes(before)}, not {shapes(history)}."
         )
     for new, old in zip(*map(jax.tree.leaves, (history, before)), strict=True):
         if is_inexact(new) and not is_inexact(old):

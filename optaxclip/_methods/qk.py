@@ -13,7 +13,6 @@ from jax import lax
 from jax.typing import ArrayLike
 
 from optaxclip._clip.elementwise import counting
-from optaxclip._compat.stored import pickled_in
 from optaxclip._tree import checks, mesh
 from optaxclip._tree.floats import as_float, widen
 from optaxclip._tree.grouping import Options, Patterns
@@ -24,7 +23,6 @@ from optaxclip._tree.patterns import Matcher, Pattern, some_patterns
 from optaxclip._tree.plan import Plan
 
 
-@pickled_in("_methods.qk")
 class QKClipState(NamedTuple):
     qk_steps: jax.Array
 

@@ -12,7 +12,6 @@ from jax.typing import ArrayLike
 from optaxclip._clip import clip_state
 from optaxclip._clip.elementwise import Bounds, clamp, put_layers
 from optaxclip._clip.rule import times
-from optaxclip._compat.stored import pickled_in
 from optaxclip._tree import checks, mesh
 from optaxclip._tree.floats import as_float, is_inexact, safe_hypot, safe_sqrt, widen
 from optaxclip._tree.grouping import GLOBAL, Nonfinite, Options
@@ -22,7 +21,6 @@ from optaxclip._tree.paths import flatten, inexact_shapes
 from optaxclip._tree.selection import Selector
 
 
-@pickled_in("_methods.spam")
 class SpamState(NamedTuple):
     spam_steps: jax.Array
     element_rms: Any  # The root of the second moment, whose square may be out of range.

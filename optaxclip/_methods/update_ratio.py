@@ -11,7 +11,6 @@ from jax.typing import ArrayLike
 
 from optaxclip._clip.driver import clipper
 from optaxclip._clip.rule import Measurement, Rule, times
-from optaxclip._compat.stored import pickled_in
 from optaxclip._tree import checks
 from optaxclip._tree.floats import as_float
 from optaxclip._tree.grouping import GLOBAL, Nonfinite, Options, Ord, Per
@@ -20,7 +19,6 @@ from optaxclip._tree.limits import LimitLike
 from optaxclip._tree.selection import Selector
 
 
-@pickled_in("_methods.update_ratio")
 class UpdateRatioState(NamedTuple):
     """At the latest finite step."""
 

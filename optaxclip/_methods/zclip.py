@@ -12,10 +12,9 @@ from jax.typing import ArrayLike
 from optaxclip._clip.clip_state import keep_rows
 from optaxclip._clip.driver import clipper
 from optaxclip._clip.rule import Measurement, Rule, tiny_std
-from optaxclip._compat.stored import pack, pickled_in, unpack
 from optaxclip._methods.catch_up import FAR_BEHIND, CatchUp
 from optaxclip._tree import checks
-from optaxclip._tree.floats import as_float, safe_hypot, safe_sqrt
+from optaxclip._tree.floats import as_float, pack, safe_hypot, safe_sqrt, unpack
 from optaxclip._tree.grouping import GLOBAL, Nonfinite, Options, Ord, Per
 from optaxclip._tree.leaves import Stacked
 from optaxclip._tree.limits import LimitLike
@@ -24,7 +23,6 @@ from optaxclip._tree.selection import Selector
 Mode = Literal["reciprocal", "mean", "max"]
 
 
-@pickled_in("_rules.zclip")
 class ZClipState(NamedTuple):
     norm_mean: jax.Array  # Packed with whether it is catching up.
     norm_std: jax.Array  # Not the variance, which overflows for norms above 1e19.

@@ -26,9 +26,11 @@ def _measure(leaves: list[jax.Array], routing: Routing, form: Form) -> list[Norm
     return _with_derivative(norms, leaves, routing, form)
 
 
-def vector_norm(x: jax.Array, p: float) -> jax.Array:
-    """The bounded norm of one vector that is whole on this device, with shape (1,)."""
-    return measure([x], GroupRouting((Reduction((0,)),), (Slot((0,), 1),), 1), p)[0].bounded
+def vector_norm(x: jax.Array, p: float = 2.0) -> jax.Array:
+    """The bounded norm of one vector that is whole on this device."""
+    if len(x) == 1:
+        return Norm.of(abs(x[0])).bounded
+    return measure([x], GroupRouting((Reduction((0,)),), (Slot((0,), 1),), 1), p)[0].bounded[0]
 
 
 def with_derivative(

@@ -7,13 +7,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from optaxclip._report.readings import KINDS, is_at_hand
+from optaxclip._report.parts import is_at_hand
+from optaxclip._stored.kinds import KINDS
 from optaxclip._tree.floats import is_inexact
 from optaxclip._tree.paths import Path, flatten, is_hole, natural_order, show
 
 # What Optax calls them. Anything inside a guard or an `opt_state` counts as a moment too.
 _MOMENTS = {"mu", "nu", "trace", "ema", "v", "v_row", "v_col", "sum_of_squares", "e_g", "e_x"}
-_HOLDERS = {"opt_state", "inner_state", "inner_opt_state"}
+_HOLDERS = {"opt_state", "clip_state", "inner_state", "inner_opt_state"}
 _ROOTS = _MOMENTS | {"params", "model"}  # The keys below which a leaf's own name begins.
 _STATISTICS = {"mean", "var"}  # Of Flax's BatchNorm, in Linen and in NNX.
 
@@ -50,7 +51,7 @@ def _floats(tree: Any, above: Path) -> Iterator[tuple[Path, Any]]:
     """Those that are not the figures of our own states, or hyperparameters."""
     for path, node in flatten(tree, lambda x: is_hole(x) or type(x) in KINDS):
         if (kind := KINDS.get(type(node))) and kind.wraps:
-            yield from _floats(getattr(node, kind.wraps), (*above, *path, kind.wraps))
+            yield from _floats(getattr(node, kind.wraps, None), (*above, *path, kind.wraps))
         elif is_inexact(node) and "hyperparams" not in path:
             yield (*above, *path), node
 

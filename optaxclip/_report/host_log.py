@@ -14,10 +14,11 @@ from jax import lax
 
 from optaxclip._clip import clip_state
 from optaxclip._compat import xla
-from optaxclip._report import readings
-from optaxclip._report.metrics import figures
-from optaxclip._report.readings import PEAK, LoggingState, Reading
+from optaxclip._report import parts
+from optaxclip._report.metrics import figures, spell
+from optaxclip._report.readings import PEAK, read
 from optaxclip._report.report import Case
+from optaxclip._stored.kinds import LoggingState
 from optaxclip._tree import checks, floats
 
 
@@ -60,7 +61,7 @@ def with_logging(
         if log is None:
             printer.show(step, states)
         else:
-            log(step, figures([_with_peak(x, period) for x in readings.read(states)]))
+            log(step, _with_peaks(states, period))
         return np.True_
 
     @jax.jit
@@ -80,19 +81,23 @@ def with_logging(
         clip_state.require_type(state, LoggingState)
         updates, inner_state = inner.update(updates, state.inner_state, params, **extra)
         calls = optax.safe_increment(state.logged_calls)
-        sent = send(calls, lax.stop_gradient(readings.extract(inner_state)))
+        sent = send(calls, lax.stop_gradient(parts.find(inner_state)))
         updates = jax.tree.map(lambda x: xla.after(sent, x) if floats.is_inexact(x) else x, updates)
         return updates, LoggingState(xla.after(sent, calls), inner_state)
 
     return optax.GradientTransformationExtraArgs(init, update)
 
 
-def _with_peak(reading: Reading, calls: int) -> Reading:
-    """With the largest of that many recent norms, if it keeps any."""
-    if (recent := reading.details.get("recent")) is None:
-        return reading
-    peak = recent.reshape(*recent.shape[:-1], len(reading.groups), -1)[..., :calls].max(-1)
-    return reading._replace(fields=reading.fields | {PEAK: peak})
+def _with_peaks(found: list[parts.Part], calls: int) -> dict[str, Any]:
+    """The metrics, and the largest of that many recent norms wherever those are kept."""
+    readings, journals = read(found), []
+    for part, reading in zip(found, readings, strict=True):
+        if isinstance(part, parts.Clipper) and (window := part.state.rule_state):
+            reading.fields[PEAK] = np.asarray(window.recent)[..., :calls].max(-1)
+        elif isinstance(part, parts.Monitor) and part.journal:
+            journals.append(np.asarray(part.journal.latest.recent)[..., 0, :calls].max(-1))
+    names = (spell(f"journal_{i}" if i else "journal", PEAK) for i in range(len(journals)))
+    return figures(readings) | dict(zip(names, journals, strict=True))
 
 
 class _Printer:

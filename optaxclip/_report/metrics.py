@@ -13,6 +13,7 @@ import numpy as np
 import optax
 
 from optaxclip._compat import xla
+from optaxclip._report.parts import find, for_metrics
 from optaxclip._report.readings import FIELDS, PEAK, Reading, read
 from optaxclip._tree import checks
 from optaxclip._tree.paths import natural_order
@@ -55,7 +56,7 @@ def metrics(
     for field in wanted:
         checks.choice(field, "fields", _IN_STATES)
     checks.choice(groups, "groups", (True, False))
-    return figures(read(opt_state, for_metrics=True), wanted, groups, _cpu_arrays)
+    return figures(read(list(map(for_metrics, find(opt_state)))), wanted, groups, _cpu_arrays)
 
 
 def figures(

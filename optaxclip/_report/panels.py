@@ -40,11 +40,10 @@ def choose(history: History) -> list[Panel]:
     caps: list[Panel] = []
     hosted = False
     for clipper in each("clipper"):
-        limit = history.series(clipper, "limit")
-        is_cap = clipper.is_cap(np.inf if limit is None else limit)
+        is_cap = "ratio" in clipper.fields
         norms = _of_clipper(history, clipper, held)
-        # A guard's norm is that of the whole gradient, so only such a panel can show it.
-        if len(guards) == 1 and clipper.groups == [WHOLE] and not (is_cap or hosted):
+        # A guard's norm is that of the whole gradient, so only the first panel may show it.
+        if len(guards) == 1 and clipper.groups == [WHOLE] and not (is_cap or clips):
             (guard,) = guards.values()
             norms, hosted = norms._replace(skipped=guard.skipped, unseen=guard.unseen), True
             if guard.spoiled.any():

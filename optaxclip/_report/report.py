@@ -5,16 +5,17 @@ from __future__ import annotations
 import dataclasses
 import os
 import pathlib
+from collections.abc import Iterator
 from typing import Any
 
 import jax
 import numpy as np
 
-from optaxclip._report import arrays, checkpoints
-from optaxclip._report.findings.run import Harm, Kind, Note, Part, Run, counted
+from optaxclip._report import arrays, checkpoints, parts
+from optaxclip._report.findings.run import Clipper, Harm, Kind, Note, Run, counted
 from optaxclip._report.findings.verdict import blind_spots, find, last_good_call
-from optaxclip._report.readings import KINDS, read
-from optaxclip._report.revival import revive
+from optaxclip._stored.kinds import KINDS
+from optaxclip._stored.revival import revive
 from optaxclip._tree.paths import abridge
 
 _MOST_FINDINGS = 6  # On the page.
@@ -158,21 +159,28 @@ def _finding(whose: str, note: Note) -> Finding:
 
 def _runs(tree: Any) -> dict[Index, Run]:
     """Replicas, as under `pmap`, are one run."""
-    readings = [reading for reading in read(tree) if reading.groups]
-    figures = [reading.fields | reading.details for reading in readings]
-    if not all(isinstance(x, np.ndarray) for x in jax.tree.leaves(figures)):
+    fetched, xp = parts.fetch(parts.find(tree))
+    if xp is not np:
         raise TypeError(
             "`opt_state` is traced, or partly on other hosts. Call report outside jit, on a state "
             "that this host holds whole, or wrap the optimizer in oc.with_logging."
         )
-    spoiled = arrays.inspect(tree, {y for x in readings if x.role == "monitor" for y in x.groups})
-    lead = np.broadcast_shapes(*(x.shape[:-1] for x in jax.tree.leaves(figures)))
-    figures = jax.tree.map(lambda x: np.broadcast_to(x, lead + x.shape[-1:]), figures)
-    by_run = {index: jax.tree.map(lambda x, i=index: x[i], figures) for index in np.ndindex(lead)}
+    found = {name: x for name, x in parts.by_name(fetched).items() if parts.group_names(x)}
+    watched = (parts.group_names(x) for x in found.values() if isinstance(x, parts.Monitor))
+    nonfinite = arrays.inspect(tree, {group for groups in watched for group in groups})
+    # Each part has a field that is one number for each run.
+    leads = {name: min(map(np.shape, jax.tree.leaves(x)), key=len) for name, x in found.items()}
+    lead = np.broadcast_shapes(*leads.values())
+
+    def of_run(name: str, index: Index) -> parts.Part:
+        rank = len(leads[name])
+        return jax.tree.map(lambda x: np.broadcast_to(x, lead + x.shape[rank:])[index], found[name])
+
+    by_run = {index: {name: of_run(name, index) for name in found} for index in np.ndindex(lead)}
     different = {b"".join(x.tobytes() for x in jax.tree.leaves(own)) for own in by_run.values()}
     if len(lead) == len(different) == 1:
         by_run = {(): next(iter(by_run.values()))}
-    return {index: Run(list(map(Part, readings, own)), spoiled) for index, own in by_run.items()}
+    return {index: Run(own, nonfinite) for index, own in by_run.items()}
 
 
 def _whose(runs: list[Index], total: int) -> str:
@@ -191,26 +199,29 @@ def _counts(runs: list[Run]) -> str:
         low, high = (f"{x:{style}}" for x in (min(values), max(values)))
         return f"{low} to " * (low != high) + (counted(max(values), noun) if noun else high)
 
+    def each(kind: str) -> Iterator[tuple[Any, ...]]:
+        """Each part of that kind, in all the runs."""
+        return zip(*(getattr(run, kind) for run in runs), strict=True)
+
+    def clipped(who: str, clippers: tuple[Clipper, ...]) -> str:
+        share = span([x.state.clip_rate(np).mean() for x in clippers], style=".0%")
+        steps = "steps" if first.guards else span([x.steps for x in clippers], "step")
+        return f"{who} {share} of {steps}"
+
     first, said = runs[0], []
     if first.guards or first.monitors:
         said.append(span([max(x.calls, x.guarded or 0) for x in runs], "call"))
-    for parts in zip(*(run.parts for run in runs), strict=True):
-        role, name = parts[0].role, parts[0].name
-        if role == "guard":
-            steps = span([x.count("steps") for x in parts], "step")
-            text = f"{steps}, {span([x.count('skipped_steps') for x in parts])} skipped"
-            if parts[0].count("calls") < first.calls:
-                said.append(f"since `{name}` joined, {text}")
-            else:
-                said[-1] += f", {text}"
-        elif role == "clipper":
-            share = span([x["clip_rate"].mean() for x in parts], style=".0%")
-            steps = "steps" if first.guards else span([x.count("steps") for x in parts], "step")
-            what = "the cap shortened" if parts[0].is_cap else f"`{name}` clipped"
-            said.append(f"{what} {share} of {steps}")
-        elif role == "brake":
-            shares = [x.count("slowed_steps") / max(x.count("steps"), 1) for x in parts]
-            said.append(f"the brake slowed {span(shares, style='.0%')} of steps")
-        elif role == "rewind":
-            said.append(span([x.count("count") for x in parts], "rewind"))
+    for guards in each("guards"):
+        skipped = span([x.skipped + x.dropped for x in guards])
+        text = f"{span([x.steps for x in guards], 'step')}, {skipped} skipped"
+        if guards[0].calls < first.calls:
+            said.append(f"since `{guards[0].name}` joined, {text}")
+        else:
+            said[-1] += f", {text}"
+    said += [clipped(f"`{x[0].name}` clipped", x) for x in each("clippers")]
+    for brakes in each("brakes"):
+        shares = [x.slowed_steps / max(x.brake_steps, 1) for x in brakes]
+        said.append(f"the brake slowed {span(shares, style='.0%')} of steps")
+    said += [clipped("the cap shortened", x) for x in each("caps")]
+    said += [span([int(x.rewinds) for x in rewinds], "rewind") for rewinds in each("rewinds")]
     return f"{len(runs)} runs: " * (len(runs) > 1) + "; ".join(said) + "." if said else _NOTHING

@@ -2,20 +2,18 @@
 
 from __future__ import annotations
 
-import functools
 from typing import Any
 
 import optax
 from jax.typing import ArrayLike
 
 from optaxclip._settings import by_name
-from optaxclip._step.accumulate import Every
-from optaxclip._step.brake import Brake, choose_brake
-from optaxclip._step.guard import Guard
-from optaxclip._step.monitor import Monitor
-from optaxclip._step.monitor import monitor as make_monitor
-from optaxclip._step.mover import Mover
-from optaxclip._step.rewind import choose_interval
+from optaxclip._step.accumulator import Every, choose_accumulator
+from optaxclip._step.brake import choose_brake
+from optaxclip._step.clip import Clip
+from optaxclip._step.guard import choose_guard
+from optaxclip._step.monitor import choose_monitor
+from optaxclip._step.rewind import choose_rewind
 from optaxclip._step.step import Step
 from optaxclip._tree import checks
 from optaxclip._tree.grouping import Options
@@ -52,7 +50,9 @@ def with_clipping(
     - `loss_scale`: what the loss was multiplied by.
     - `skip`: True if the caller knows the call to be bad.
     - `flush`: True to close the window now, with the good micro-batches that it holds.
-    - `rewind`: True to go back to the good point now, if the option of that name is on.
+    - `rewind`: True to go back to the snapshot now. It needs the option of that name.
+
+    The state's `opt_state` is the optimizer's own.
 
     Args:
         optimizer: Any Optax optimizer.
@@ -65,7 +65,7 @@ def with_clipping(
         typical_loss: For the brake, in place of `value`: about the untrained model's loss. Give it
             if your loop hides the loss, or if that loss is near zero and says nothing of the task.
         rewind: Whether to go back to earlier weights, at half the pace, after ten bad calls in a
-            row. True keeps a good point every 50 calls, and a number is another interval. That
+            row. True takes a snapshot every 50 calls, and a number is another interval. That
             is one more copy of the weights and of the optimizer's state. `update` then needs
             `params`. It reports under `rewind/`.
         accumulate: How many good micro-batches to average for each step, or a schedule of that
@@ -97,28 +97,17 @@ def with_clipping(
     if hasattr(clipper, "items") or not hasattr(clipper, "init"):
         clipper = by_name.build(by_name.settings(clipper, "clipper"), specs)
     checks.transformation(clipper, "clipper")
-    braking = choose_brake(brake, typical_loss)
+    options = Options(exclude=exclude, specs=specs)
+    braking, rewinding = choose_brake(brake, typical_loss), choose_rewind(rewind)
     step = Step(
-        Mover(optimizer, Options(exclude=exclude, specs=specs), braking),
-        clipper,
-        step_guard(name, skip_above, skip_sigma, skip_ratio),
-        accumulate,
-        weight_by,
-        choose_monitor(monitor, braking, rewind, specs=specs),
-        rewind,
+        options=options,
+        weight_by=weight_by,
+        rewind=rewinding,
+        accumulator=choose_accumulator(accumulate, weight_by),
+        clip=Clip(optax.with_extra_args_support(clipper), options),
+        guard=choose_guard(name, skip_above, skip_sigma, skip_ratio),
+        optimizer=optax.with_extra_args_support(optimizer),
+        brake=braking,
+        monitor=choose_monitor(monitor, journal=bool(braking or rewinding), specs=specs),
     )
     return optax.GradientTransformationExtraArgs(step.init, step.update)
-
-
-step_guard = functools.partial(Guard, spelling=("skip_above", "skip_sigma", "skip_ratio"))
-
-
-def choose_monitor(given: Any, brake: Brake | None, rewind: Any, **shared: Any) -> Monitor | None:
-    if given is True:  # A journal is new state, so only a step that has some anyway gets one.
-        journal = brake is not None or choose_interval(rewind) is not None
-        return make_monitor(quiet=True, journal=journal, **shared)
-    if given is None or given is False:
-        return None
-    if not isinstance(given, Monitor):
-        raise TypeError(f"`monitor` must be oc.monitor(...), True or None; got {given!r}.")
-    return given

@@ -1,5 +1,8 @@
 """The brake: a limit on what one step may do to the loss. docs/stabilize.md has the rule."""
 
+from __future__ import annotations
+
+import dataclasses
 from typing import Any, NamedTuple
 
 import jax
@@ -10,10 +13,11 @@ from jax import lax
 from jax.typing import ArrayLike
 
 from optaxclip._clip import clip_state, windows
+from optaxclip._clip.measured import Measured
 from optaxclip._clip.windows import Window
-from optaxclip._compat.stored import pickled_in
 from optaxclip._tree import checks
 from optaxclip._tree.floats import as_float, cast_like
+from optaxclip._tree.plan import Plan
 
 SHARE = 0.1
 _WINDOW = 9  # Risks and losses are read as medians of this many, so a spike leaves no trace.
@@ -26,12 +30,11 @@ _BLIND = 10  # While every loss has been zero, the factor doubles to 1 over this
 _HOVERING = 0.3  # The least factor while the loss hovers about zero, and so says little.
 
 
-@pickled_in("_step.brake")
 class BrakeState(NamedTuple):
     """Every field starts at zero. Risks and losses of zero are not recorded."""
 
     brake_steps: jax.Array
-    slowed_steps: jax.Array
+    slowed_steps: jax.Array  # Those with a factor below 1.
     last_factor: jax.Array
     last_risk: jax.Array
     held_risk: jax.Array  # It rises to the usual risk at once, and falls slowly.
@@ -41,8 +44,26 @@ class BrakeState(NamedTuple):
     risks: Window
     losses: Window
 
+    def metrics(self, xp: Any) -> dict[str, Any]:
+        factor = xp.where(self.brake_steps > 0, self.last_factor, 1)
+        return {"factor": factor, "risk": self.last_risk}
 
-class Brake(NamedTuple):
+
+class LayerNorms(NamedTuple):
+    """A tree's norm for each leaf, or for each layer of a stacked one."""
+
+    norms: jax.Array
+    layers: Plan  # With a group for each.
+    stacks: Plan | None  # Where they were cut, if not as the tree's own plan has it.
+
+    @classmethod
+    def of(cls, tree: Measured, plan: Plan, stacks: Plan | None = None) -> LayerNorms:
+        layers = plan.by_layer(stacks or plan)
+        return cls(as_float(tree.norms(layers, 2.0).bounded), layers, stacks)
+
+
+@dataclasses.dataclass(frozen=True)
+class Brake:
     share: ArrayLike
     typical_loss: ArrayLike | None
 
@@ -60,21 +81,19 @@ class Brake(NamedTuple):
             losses=windows.empty(1, _WINDOW),
         )
 
-    def require_loss(self, loss: jax.Array | None) -> None:
+    def shorten(
+        self, state: Any, updates: Measured, plan: Plan, grads: LayerNorms, loss: jax.Array | None
+    ) -> tuple[Measured, BrakeState]:
+        """`plan` is that of the `updates`, which the optimizer made of gradients of these norms."""
         if loss is None and self.typical_loss is None:
             raise TypeError(
                 "The brake needs the loss: call update(grads, state, params, value=loss). If your "
-                "loop hides it, pass typical_loss= beside brake=, such as the untrained model's "
+                "loop hides it, give the brake a typical_loss=, such as the untrained model's "
                 "loss. TrainState.apply_gradients passes no keywords on, unless you override it."
             )
-
-    def update(
-        self, risk: jax.Array, loss: jax.Array | None, state: BrakeState
-    ) -> tuple[jax.Array, BrakeState]:
-        """The factor for a step that could change the loss by `risk`, and the new state."""
-        clip_state.require_type(state, BrakeState)
-        factor, new = _update(*lax.stop_gradient((self, risk, loss, state)))
-        return factor, cast_like(new, state)
+        told = self.share, self.typical_loss, _risk(grads, updates, plan), loss, state
+        factor, new = _update(*lax.stop_gradient(told))
+        return updates.times(factor, plan), cast_like(new, state)
 
 
 def choose_brake(brake: Any, typical_loss: ArrayLike | None) -> Brake | None:
@@ -84,28 +103,47 @@ def choose_brake(brake: Any, typical_loss: ArrayLike | None) -> Brake | None:
         if not brake:
             return None
         brake = SHARE
-    expected = "True, False, or a share of the loss between 0 and 1, such as 0.1"
-    if not checks.is_traced(brake):
-        share = checks.real(brake, "brake", expected)
-        if share.ndim or not 0 < share < 1:
-            raise ValueError(f"`brake` must be {expected}; got {brake}.")
+    return checked_brake(brake, typical_loss, "brake", "True, False, or ")
+
+
+def checked_brake(share: Any, typical_loss: Any, argument: str, others: str = "") -> Brake:
+    expected = f"{others}a share of the loss between 0 and 1, such as 0.1"
+    if not checks.is_traced(share):
+        number = checks.real(share, argument, expected)
+        if number.ndim or not 0 < number < 1:
+            raise ValueError(f"`{argument}` must be {expected}; got {share}.")
     if typical_loss is not None:
         checks.in_range(typical_loss, "typical_loss", 0, strict=True)
-    return Brake(brake, typical_loss)
+    return Brake(share, typical_loss)
+
+
+def _risk(grads: LayerNorms, updates: Measured, plan: Plan) -> jax.Array:
+    """The sum, over the layers, of the gradient's norm times the update's.
+
+    To first order, the step cannot change its batch's loss by more.
+    """
+    if [leaf.path for leaf in plan.chosen] != [leaf.path for leaf in grads.layers.chosen]:
+        raise ValueError(
+            "The brake needs an update for each gradient, but `optimizer` returns another "
+            "tree. Put optax.lookahead, or whatever changes the tree, outside the step."
+        )
+    risk = (grads.norms * LayerNorms.of(updates, plan, grads.stacks).norms).sum()
+    return jnp.minimum(risk, jnp.finfo(risk.dtype).max)
 
 
 @jax.jit
 def _update(
-    brake: Brake, risk: jax.Array, loss: jax.Array | None, state: BrakeState
+    share: ArrayLike, typical_loss: Any, risk: jax.Array, loss: jax.Array | None, state: BrakeState
 ) -> tuple[jax.Array, BrakeState]:
+    """The factor for this step, and the new state."""
     state = state._replace(brake_steps=optax.safe_increment(state.brake_steps), last_risk=risk)
     state = _hold(state, risk)
     state = state if loss is None else _follow(state, loss)
-    scale = _scale(state) if brake.typical_loss is None else as_float(brake.typical_loss)
+    scale = _scale(state) if typical_loss is None else as_float(typical_loss)
 
-    allowed, asked = as_float(brake.share) * scale, jnp.maximum(state.held_risk, risk / _HEADROOM)
+    allowed, asked = as_float(share) * scale, jnp.maximum(state.held_risk, risk / _HEADROOM)
     factor = jnp.where(asked > allowed, allowed / jnp.where(asked > 0, asked, 1), 1)
-    if brake.typical_loss is None:
+    if typical_loss is None:
         factor = jnp.maximum(factor, _least_factor(state))
     slowed = clip_state.count_if(state.slowed_steps, factor < 1)
     return factor, state._replace(last_factor=factor, slowed_steps=slowed)

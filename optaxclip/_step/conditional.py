@@ -7,7 +7,7 @@ and derivatives.
 
 import functools
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -21,6 +21,7 @@ from optaxclip._tree.floats import cast_like, is_inexact
 if versions.NEEDS_EDITOR:
     from optaxclip._compat.editor import Editor
 
+T = TypeVar("T")
 _COSTLY = {
     *("while", "scan", "pure_callback", "ffi_call", "pallas_call"),
     *("dot_general", "ragged_dot_general", "conv_general_dilated", "fft"),
@@ -28,30 +29,38 @@ _COSTLY = {
 }
 
 
-def update_if(
-    go: jax.Array, update: Callable[[], tuple[Any, Any]], state: Any, *, branch: bool = False
-) -> tuple[Any, Any]:
-    """`update()` if `go`, and otherwise zero updates and `state` as it was.
+def run_if(
+    go: jax.Array, step: Callable[[], tuple[Any, T]], state: T, *, branch: bool = False
+) -> tuple[Any, T]:
+    """`step()`, which returns updates and a new state, if `go`. Otherwise zeros and `state`.
 
-    `branch` is for work that is seldom due, and so should not be done in vain.
+    Only the leaves that `step` replaces are selected, or XLA might copy the others. `branch` is for
+    work that is seldom due, and so should not be done in vain.
     """
+    structure: Any
+    leaves, structure = jax.tree.flatten(state)
+    olds: dict[int, Any] = {}  # By position, those that are replaced. Tracing `run` fills it.
 
-    def run() -> tuple[Any, Any]:
-        updates, new_state = update()
-        return cast_like(new_state, state), updates
+    def run() -> tuple[dict[int, Any], Any]:
+        updates, new_state = step()
+        news = {
+            i: x for i, x in enumerate(structure.flatten_up_to(new_state)) if x is not leaves[i]
+        }
+        olds.update({i: leaves[i] for i in news})
+        return cast_like(news, olds), updates
 
     if not checks.is_traced(go):
-        new_state, updates = run() if go else _idle(jax.jit(run), state)
+        news, updates = run() if go else _idle(jax.jit(run), olds)
     # What is selected away may be NaN, which would set off jax_debug_nans.
     elif (program := _Program(run)).is_cheap and not (branch or jax.debug_nans.value):
-        new_state, updates = _select(go, program, state)
+        news, updates = _select(go, program, olds)
     else:
         jitted = jax.jit(program.run)
-        new_state, updates = lax.cond(go, jitted, lambda: _idle(jitted, state))
-    return updates, new_state
+        news, updates = lax.cond(go, jitted, lambda: _idle(jitted, olds))
+    return updates, structure.unflatten(news.get(i, old) for i, old in enumerate(leaves))
 
 
-def tentatively(attempt: Callable[[], tuple[jax.Array, Any]]) -> tuple[jax.Array, Any]:
+def tentatively(attempt: Callable[[], tuple[jax.Array, T]]) -> tuple[jax.Array, T]:
     """`attempt()`, which returns `go` and a result. It has no derivative unless `go`.
 
     This is for work that must come before the decision, because the decision rests on it.
@@ -63,37 +72,27 @@ def tentatively(attempt: Callable[[], tuple[jax.Array, Any]]) -> tuple[jax.Array
     program = _Program(attempt)
     if program.has_effects:
         return program.run()
-    if not program.is_open:
-        return lax.cond(program.run()[0], program.run, lambda: lax.stop_gradient(program.run()))
     # This first run matters to derivatives only. Without them, XLA removes it.
     go, _ = program.run_on(lax.stop_gradient(program.inputs))
     return program.run_on(_gate(go, program.inputs))
 
 
 class _Program:
-    """A function of no arguments, traced once. Its `inputs` are the arrays that it closes over.
-
-    Looking into it only saves time. If JAX no longer lets us, it is not open, and gets a branch.
-    """
+    """A function of no arguments, traced once. Its `inputs` are the arrays that it closes over."""
 
     run_on: Callable[[Any], Any]
 
     def __init__(self, function: Callable[[], Any]):
         self.editor = Editor(function) if versions.NEEDS_EDITOR else None
-        jitted = jax.jit(function)
-        traced: Any = self.editor or jitted.trace()
-        try:
-            self.inputs, self.run_on = (
-                (traced.inputs, traced.run) if self.editor else traced.closure_convert()
-            )
-            # JAX counts a collective as an effect, but it leaves no trace.
-            effects = {type(x).__name__ for x in traced.jaxpr.effects} - {"NamedAxisEffect"}
-            self.is_open, self.has_effects = True, bool(effects)
-            # Whether running it in vain costs a few passes over memory, and cannot be noticed.
-            self.is_cheap = not effects and _COSTLY.isdisjoint(_primitives(traced.jaxpr))
-        except (AttributeError, TypeError, ValueError):
-            self.inputs, self.run_on = [], lambda _: jitted()
-            self.is_open = self.has_effects = self.is_cheap = False
+        traced: Any = self.editor or jax.jit(function).trace()
+        self.inputs, self.run_on = (
+            (traced.inputs, traced.run) if self.editor else traced.closure_convert()
+        )
+        # JAX counts a collective as an effect, but it leaves no trace.
+        effects = {type(x).__name__ for x in traced.jaxpr.effects} - {"NamedAxisEffect"}
+        self.has_effects = bool(effects)
+        # Whether running it in vain costs a few passes over memory, and cannot be noticed.
+        self.is_cheap = not effects and _COSTLY.isdisjoint(_primitives(traced.jaxpr))
 
     def run(self) -> Any:
         return self.run_on(self.inputs)

@@ -9,8 +9,9 @@ from jax import lax
 
 from optaxclip._clip import clip_state, windows
 from optaxclip._clip.windows import Window
-from optaxclip._compat.stored import pickled_in
-from optaxclip._tree.floats import as_float, cast_like, total_norm
+from optaxclip._norms.norms import vector_norm
+from optaxclip._step.info import StepInfo
+from optaxclip._tree.floats import as_float, cast_like
 
 EVENTS = 32
 RECENT = 128  # Calls whose loss and norm are kept one by one.
@@ -35,7 +36,6 @@ class Event(enum.IntEnum):
     SPIKE = 6
 
 
-@pickled_in("_step.journal")
 class JournalState(NamedTuple):
     """Its own fields start at zero. Events are newest first, and a stretch of one kind is one."""
 
@@ -48,18 +48,7 @@ class JournalState(NamedTuple):
     course_means: jax.Array  # (tracks, bins)
     course_counts: jax.Array
     latest: Window  # Row 0 holds norms and row 1 losses.
-    monitor_state: Any
-
-
-class Taken(NamedTuple):
-    """What a step made of one call. Zero stands for what it did not do, or did not measure."""
-
-    clip_before: Any = 0.0
-    clip_after: Any = 0.0
-    step: Any = 0.0  # The update's norm.
-    factor: Any = 0.0  # What the brake and the cap left of the optimizer's update.
-    lost: Any = False  # Whether that update was not finite.
-    went_back: Any = 0  # By how many calls.
+    monitor_state: Any  # A monitor on its own keeps its state here. In a step, this is None.
 
 
 class Entry(NamedTuple):
@@ -70,10 +59,10 @@ class Entry(NamedTuple):
     rises: jax.Array
     weights: jax.Array | None
     loss: jax.Array | None
-    taken: Taken
+    info: StepInfo
 
 
-def initial(groups: int, monitor_state: Any) -> JournalState:
+def initial(groups: int) -> JournalState:
     return JournalState(
         event_kinds=jnp.zeros(EVENTS, jnp.int32),
         event_calls=jnp.zeros(EVENTS, jnp.int32),
@@ -84,7 +73,7 @@ def initial(groups: int, monitor_state: Any) -> JournalState:
         course_means=jnp.zeros((len(TRACKS), _BINS), float),
         course_counts=jnp.zeros((len(TRACKS), _BINS), jnp.int32),
         latest=windows.empty(2, RECENT),
-        monitor_state=monitor_state,
+        monitor_state=None,
     )
 
 
@@ -109,16 +98,16 @@ def note(state: JournalState, entry: Entry) -> JournalState:
 
 
 def _add_event(state: JournalState, entry: Entry) -> JournalState:
-    call, norms, rises, weights, loss, taken = entry
-    nowhere, spoiled = jnp.zeros(norms.shape, bool), ~jnp.isfinite(norms)
+    call, norms, rises, weights, loss, info = entry
+    nowhere, nonfinite = jnp.zeros(norms.shape, bool), ~jnp.isfinite(norms)
     broken = nowhere if weights is None else ~jnp.isfinite(weights)
     spiked = rises >= spike_bar(state.high_calls, call)
     cases = {
-        Event.REWIND: (taken.went_back > 0, nowhere, taken.went_back),
+        Event.REWIND: (info.rewound > 0, nowhere, info.rewound),
         Event.WEIGHTS: (broken.any(), broken, 0),
-        Event.LOSS: (loss is not None and ~jnp.isfinite(loss), spoiled, 0),
-        Event.GRADIENT: (spoiled.any(), spoiled, 0),
-        Event.UPDATE: (taken.lost, nowhere, 0),
+        Event.LOSS: (loss is not None and ~jnp.isfinite(loss), nonfinite, 0),
+        Event.GRADIENT: (nonfinite.any(), nonfinite, 0),
+        Event.UPDATE: (info.update_nonfinite, nowhere, 0),
         Event.SPIKE: (spiked.any(), rises >= SPIKE, jnp.where(spiked, rises, 0).max()),
     }
     kind, groups, size = jnp.int32(0), nowhere, as_float(0)
@@ -145,10 +134,14 @@ def _add_event(state: JournalState, entry: Entry) -> JournalState:
 
 
 def _follow(state: JournalState, entry: Entry) -> JournalState:
-    figures = entry.taken._asdict() | {
+    figures = {
         "loss": 0 if entry.loss is None else entry.loss,
-        "gradient": total_norm(entry.norms),
-        "weights": 0 if entry.weights is None else total_norm(entry.weights),
+        "clip_before": entry.info.norm_before_clip,
+        "clip_after": entry.info.norm_after_clip,
+        "gradient": vector_norm(entry.norms),
+        "weights": 0 if entry.weights is None else vector_norm(entry.weights),
+        "step": entry.info.update_norm,
+        "factor": entry.info.update_factor,
     }
     values = jnp.stack([as_float(figures[track]) for track in TRACKS])
     is_loss = jnp.array([track == "loss" and entry.loss is not None for track in TRACKS])

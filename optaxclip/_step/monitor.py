@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import dataclasses
 from typing import Any, NamedTuple
 
 import jax
@@ -12,9 +12,9 @@ import optax
 from optaxclip._clip import clip_state
 from optaxclip._clip.measured import Measured
 from optaxclip._compat import xla
-from optaxclip._compat.stored import pickled_in
-from optaxclip._step.journal import TRACKS, Entry, JournalState, Taken, initial, note
-from optaxclip._step.keywords import Call
+from optaxclip._step.batch import Batch
+from optaxclip._step.info import StepInfo
+from optaxclip._step.journal import TRACKS, Entry, JournalState, initial, note
 from optaxclip._tree import checks
 from optaxclip._tree.floats import as_float, cast_like, is_inexact
 from optaxclip._tree.grouping import LEAF, Options, Ord, Per
@@ -29,7 +29,6 @@ _MOST = 10.0  # to which one norm adds at most this multiple of it.
 CALL_NUMBERS = ("last_nonzero", "spike_call", "first_nonfinite")  # The fields that start at -1.
 
 
-@pickled_in("_methods.monitor")
 class MonitorState(NamedTuple):
     """Names are stored as in `ClipState`. Calls count from 0, and -1 means never."""
 
@@ -52,12 +51,78 @@ class MonitorState(NamedTuple):
     nonfinite_calls: jax.Array
     first_nonfinite: jax.Array
 
+    def metrics(self, xp: Any) -> dict[str, Any]:
+        norm = self.latest_norm
+        if not self.shown or self.weight_norm is None:
+            return {"norm": norm} if self.shown else {}
+        return {"norm": norm, "ratio": norm / xp.where(norm == 0, 1, self.weight_norm)}
 
-class Monitor(optax.GradientTransformationExtraArgs):  # type: ignore[misc]
-    """With the means for a step to share its measured gradients."""
 
-    watch: Callable[[Measured, Any, Any, Any, jax.Array | None, Taken], Any]
-    has_journal: bool
+@dataclasses.dataclass(frozen=True)
+class Monitor:
+    options: Options
+    relative: bool
+    quiet: bool
+    journal: bool
+
+    def init(self, params: Any) -> tuple[MonitorState, JournalState | None]:
+        plan = self.options.plan(params)
+
+        def rows(value: int, dtype: Any = float) -> Any:
+            return jnp.full(len(plan.names), value, dtype)
+
+        state = MonitorState(
+            **clip_state.identity(self.options, plan),
+            shown={} if self.quiet else clip_state.store_prefix(self.options.name),
+            calls_seen=jnp.zeros((), jnp.int32),
+            spoiled_calls=jnp.zeros((), jnp.int32),
+            calmest_norm=jnp.zeros((), float),
+            latest_norm=rows(0),
+            weight_norm=rows(0) if self.relative else None,
+            usual_norm=rows(0),
+            usual_calls=rows(0, jnp.int32),
+            spike_factor=rows(0),
+            spike_norm=rows(0),
+            nonfinite_calls=rows(0, jnp.int32),
+            **{field: rows(-1, jnp.int32) for field in CALL_NUMBERS},
+        )
+        return state, initial(len(plan.names)) if self.journal else None
+
+    def watch(
+        self, state: Any, journal: JournalState | None, batch: Batch, info: StepInfo
+    ) -> tuple[MonitorState, JournalState | None]:
+        tree, params, p = batch.plan.only_selected(batch.grads.given), batch.params, self.options.p
+        plan = self.options.plan(tree)
+        clip_state.require_groups(state, state.latest_norm, plan)
+        if (state.weight_norm is None) == self.relative:
+            raise clip_state.foreign_state("it was made with another `relative`")
+        norms = as_float(batch.grads.norms(plan, p).saturated)
+        new, rises = _record(state, norms, plan.sizes() == 0)
+        weights = None
+        # Gradients by example have no weights of their shape.
+        if self.relative or (journal and set(inexact_shapes(tree)) <= set(inexact_shapes(params))):
+            watched = plan.put(tree, plan.take_params(params, plan.take(tree)))
+            measured = Measured(watched).norms(plan, p)
+            new = new._replace(weight_norm=measured.value if self.relative else None)
+            weights = measured.saturated
+        if journal:
+            journal = note(
+                journal, Entry(state.calls_seen, norms, rises, weights, batch.loss, info)
+            )
+        return cast_like(new, state), journal
+
+    def after(self, journal: JournalState | None, updates: Any) -> Any:
+        """The same updates, which wait until a journal has read the weights that they overwrite."""
+        if journal is None:
+            return updates
+        done = journal.course_counts[TRACKS.index("weights"), 0] >= 0
+        return jax.tree.map(lambda x: xla.after(done, x) if is_inexact(x) else x, updates)
+
+
+class BareMonitor(optax.GradientTransformationExtraArgs):  # type: ignore[misc]
+    """What `monitor` returns. A step takes its `stage`, and so shares its measured gradients."""
+
+    stage: Monitor
 
 
 def monitor(
@@ -98,75 +163,34 @@ def monitor(
     checks.choice(quiet, "quiet", (True, False))
     checks.choice(journal, "journal", (True, False))
     options = Options(per, ord, stacked, include, exclude, specs=specs, name=name)
+    stage = Monitor(options, relative, quiet, journal)
 
-    def init(params: Any) -> MonitorState | JournalState:
-        plan = options.plan(params)
-
-        def rows(value: int, dtype: Any = float) -> Any:
-            return jnp.full(len(plan.names), value, dtype)
-
-        state = MonitorState(
-            **clip_state.identity(options, plan),
-            shown={} if quiet else clip_state.store_prefix(name),
-            calls_seen=jnp.zeros((), jnp.int32),
-            spoiled_calls=jnp.zeros((), jnp.int32),
-            calmest_norm=jnp.zeros((), float),
-            latest_norm=rows(0),
-            weight_norm=rows(0) if relative else None,
-            usual_norm=rows(0),
-            usual_calls=rows(0, jnp.int32),
-            spike_factor=rows(0),
-            spike_norm=rows(0),
-            nonfinite_calls=rows(0, jnp.int32),
-            **{field: rows(-1, jnp.int32) for field in CALL_NUMBERS},
-        )
-        return initial(len(plan.names), state) if journal else state
-
-    def watch(
-        grads: Measured, tree: Any, given: Any, params: Any, loss: jax.Array | None, taken: Taken
-    ) -> MonitorState | JournalState:
-        """`tree` is what `grads` was given, with None in place of the leaves not to watch."""
-        clip_state.require_type(given, JournalState if journal else MonitorState)
-        state, plan = without_journal(given), options.plan(tree)
-        clip_state.require_groups(state, state.latest_norm, plan)
-        if (state.weight_norm is None) == relative:
-            raise clip_state.foreign_state("it was made with another `relative`")
-        norms = as_float(grads.norms(plan, options.p).saturated)
-        new, rises = _record(state, norms, plan.sizes() == 0)
-        weights = None
-        # Gradients by example have no weights of their shape.
-        if relative or (journal and set(inexact_shapes(tree)) <= set(inexact_shapes(params))):
-            own = plan.put(tree, plan.take_params(params, plan.take(tree)))
-            measured = Measured(own).norms(plan, options.p)
-            new = new._replace(weight_norm=measured.value if relative else None)
-            weights = measured.saturated
-        new = cast_like(new, state)
-        if not journal:
-            return new
-        entry = Entry(state.calls_seen, norms, rises, weights, loss, taken)
-        return note(given._replace(monitor_state=None), entry)._replace(monitor_state=new)
+    def joined(state: MonitorState, events: JournalState | None) -> MonitorState | JournalState:
+        return events._replace(monitor_state=state) if events else state
 
     def update(updates: Any, state: Any, params: Any = None, **extra: Any) -> tuple[Any, Any]:
-        grads = Measured(updates)
-        loss = Call(options.plan(updates), grads).loss(extra.get("value")) if journal else None
-        state = watch(grads, updates, state, params, loss, Taken())
-        return updates if params is None else after_watching(state, updates), state
+        clip_state.require_type(state, JournalState if journal else MonitorState)
+        state, events = (
+            (state.monitor_state, state._replace(monitor_state=None)) if journal else (state, None)
+        )
+        batch = Batch.of(options.plan(updates), Measured(updates), params, extra if journal else {})
+        state, events = stage.watch(state, events, batch, StepInfo.blank())
+        return updates if params is None else stage.after(events, updates), joined(state, events)
 
-    transformation = Monitor(init, update)
-    transformation.watch, transformation.has_journal = watch, journal
+    transformation = BareMonitor(lambda params: joined(*stage.init(params)), update)
+    transformation.stage = stage
     return transformation
 
 
-def after_watching(state: Any, updates: Any) -> Any:
-    """The same updates, which wait until a journal has read the weights that they overwrite."""
-    if not isinstance(state, JournalState):
-        return updates
-    done = state.course_counts[TRACKS.index("weights"), 0] >= 0
-    return jax.tree.map(lambda x: xla.after(done, x) if is_inexact(x) else x, updates)
-
-
-def without_journal(state: Any) -> Any:
-    return state.monitor_state if isinstance(state, JournalState) else state
+def choose_monitor(given: Any, *, journal: bool, **shared: Any) -> Monitor | None:
+    """`journal` and `shared` are for the quiet monitor that True stands for."""
+    if given is None or given is False:
+        return None
+    if given is True:
+        given = monitor(quiet=True, journal=journal, **shared)
+    if not isinstance(given, BareMonitor):
+        raise TypeError(f"`monitor` must be oc.monitor(...), True or None; got {given!r}.")
+    return given.stage
 
 
 @jax.jit

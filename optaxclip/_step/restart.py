@@ -8,11 +8,13 @@ Nothing from which noise may be drawn goes back. Two steps that shared their noi
 the difference of their gradients, which differential privacy must hide.
 """
 
+import dataclasses
 from collections.abc import Iterator
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 from jax.typing import ArrayLike
 
@@ -27,48 +29,59 @@ WILD = 10  # Times the median. A smaller first gradient does Adam little harm.
 EARLY = 5  # Steps. Later, a fall of the norms is more likely to be progress.
 
 
-def began_wild(before: ClipState, after: ClipState, ratio: ArrayLike) -> jax.Array:
-    """Whether this step of `clip_by_median(ratio)` is the one that shows it, in any group."""
+@dataclasses.dataclass(frozen=True)
+class Restart:
+    """It keeps no state, and reads the history of the step's `clip_by_median(ratio)`."""
 
-    def is_wild(history: Window) -> jax.Array:
-        early = Window(history.recent[:, :EARLY], jnp.minimum(history.filled, EARLY))
-        most = jnp.maximum(as_float(ratio), WILD) * windows.lower_median(early)
-        return windows.oldest(early) > most
+    optimizer: optax.GradientTransformation
+    ratio: ArrayLike
 
-    return (is_wild(after.rule_state) & ~is_wild(before.rule_state)).any() & (after.calls <= EARLY)
+    def is_due(self, before: ClipState, after: ClipState) -> jax.Array:
+        """Whether this step is the one that shows the first gradient as wild, in any group."""
 
+        def is_wild(history: Window) -> jax.Array:
+            """The first norm is far above the lower median if it is far above half of all."""
+            early = as_float(history.recent[:, :EARLY])
+            first = windows.oldest(Window(early, jnp.minimum(history.filled, EARLY)))
+            far_below = jnp.maximum(as_float(self.ratio), WILD) * early < first[:, None]
+            return 2 * (far_below & (early > 0)).sum(1, jnp.int32) >= jnp.maximum(history.filled, 1)
 
-def restarted(
-    optimizer: optax.GradientTransformation, state: Any, grads: Any, params: Any, when: jax.Array
-) -> Any:
-    """`state`, or the optimizer's first state if `when`.
+        shown = is_wild(after.rule_state) & ~is_wild(before.rule_state)
+        return shown.any() & (after.calls <= EARLY)
 
-    An optimizer that has counted more than the early steps came from a running job, and keeps its
-    state. So does one whose `init` cannot be traced, and so do injected hyperparameters, which the
-    user may have set.
-    """
-    try:
-        first = dict(flatten(optimizer.init(_weights(grads, params))))
-    except (AttributeError, TypeError, ValueError):  # It reads what a tracer lacks.
-        return state
-    leaves, structure = jax.tree.flatten(state, is_hole)
-    fresh = {
-        position: jnp.asarray(cast_like(first[path], old))
-        for position, (path, old) in enumerate(flatten(state))
-        if not (is_hole(old) or is_hole(first.get(path)) or "hyperparams" in path)
-        and jnp.shape(first[path]) == jnp.shape(old)
-    }
-    for position, new in fresh.items():
-        if new.ndim == 0 and jnp.issubdtype(new.dtype, jnp.signedinteger):
-            when &= leaves[position] - new < EARLY
-    counts = set(_harmless_counts(state))
-    for position, (path, _) in enumerate(flatten(state)):
-        if position not in fresh or not (is_inexact(new := fresh[position]) or path in counts):
-            continue
-        old = mesh.not_reduced(jnp.asarray(leaves[position]))
-        chosen = jnp.where(when, mesh.sharded_like(mesh.not_reduced(new), old), old)
-        leaves[position] = mesh.reduced_like(chosen, leaves[position])
-    return jax.tree.unflatten(structure, leaves)
+    def apply(self, opt_state: Any, grads: Any, params: Any, when: jax.Array) -> Any:
+        """`opt_state`, or the optimizer's first state if `when`.
+
+        An optimizer that has counted more than the early steps came from a running job, and keeps
+        its state. So does one whose `init` cannot be traced, and so do injected hyperparameters,
+        which the user may have set.
+        """
+        try:
+            first = dict(flatten(self.optimizer.init(_weights(grads, params))))
+        except (AttributeError, TypeError, ValueError):  # It reads what a tracer lacks.
+            return opt_state
+        leaves, structure = jax.tree.flatten(opt_state, is_hole)
+        counts, fresh, conditions = set(_harmless_counts(opt_state)), {}, [when]
+        for position, (path, old) in enumerate(flatten(opt_state)):
+            new: Any = first.get(path)
+            if (
+                is_hole(old)
+                or is_hole(new)
+                or "hyperparams" in path
+                or np.shape(new) != np.shape(old)
+            ):
+                continue
+            new = jnp.asarray(cast_like(new, old))
+            if new.ndim == 0 and jnp.issubdtype(new.dtype, jnp.signedinteger):
+                conditions.append(old - new < EARLY)
+            if is_inexact(new) or path in counts:
+                fresh[position] = new
+        when = jnp.array(conditions).all()
+        for position, new in fresh.items():
+            old = mesh.not_reduced(jnp.asarray(leaves[position]))
+            chosen = jnp.where(when, mesh.sharded_like(mesh.not_reduced(new), old), old)
+            leaves[position] = mesh.reduced_like(chosen, leaves[position])
+        return jax.tree.unflatten(structure, leaves)
 
 
 def _harmless_counts(node: Any, path: Path = ()) -> Iterator[Path]:

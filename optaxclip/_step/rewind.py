@@ -1,6 +1,12 @@
-"""When a run goes back to its good point, and how fast it goes on. See docs/stabilize.md."""
+"""When a run goes back to its snapshot, and how fast it goes on. See docs/stabilize.md.
 
-from typing import Any, NamedTuple
+The large arrays move only when they must, and in an order that lets XLA overwrite them: restore
+and check the optimizer's floats, run the optimizer, keep the weights, and then update them.
+"""
+
+import dataclasses
+import math
+from typing import Any, cast
 
 import jax
 import jax.numpy as jnp
@@ -9,191 +15,169 @@ import optax
 from jax import lax
 
 from optaxclip._clip.clip_state import count_if
-from optaxclip._compat.stored import pickled_in
-from optaxclip._step import point, restart
-from optaxclip._step.guard import SkipState
-from optaxclip._step.journal import Taken
-from optaxclip._step.keywords import Call
+from optaxclip._clip.measured import Measured
+from optaxclip._step import restart, snapshot
+from optaxclip._step.batch import Batch
+from optaxclip._step.guard import GuardState
+from optaxclip._step.rewind_state import PATIENCE, RewindState
+from optaxclip._step.state import StepState
 from optaxclip._tree import checks
 from optaxclip._tree.floats import as_float, cast_like, widen
 from optaxclip._tree.plan import Plan
 
 _EVERY = 50
-_PATIENCE = 10  # Bad calls in a row. Stray NaNs in a tenth of the batches would soon make five.
-_MARGIN = 3  # The patience is this much more than the longest stretch that the run has survived.
 _MOST_DRAG = 1023  # Ten halvings.
 _RECOVERY = 1000  # Steps, in which the drag falls by 1.
-_CALM = 10  # A new point's norm is at most this many times the last one's, for each interval.
-# A finite loss is bad above this many times the largest of the points'. New data can raise it a
+_CALM = 10  # A new snapshot's norm is at most this many times the last one's, for each interval.
+# A finite loss is bad above this many times the largest of the snapshots'. New data can raise it a
 # lot, so the lower limit is only for a run whose pace is still reduced.
 _BLOWN, _RISE = 1e6, 10.0
 
 
-@pickled_in("_step.rewind")
-class RewindState(NamedTuple):
-    """Every field starts at zero."""
+@dataclasses.dataclass(frozen=True)
+class Rewind:
+    every: Any  # The calls between snapshots.
 
-    rewinds: jax.Array
-    drag: jax.Array  # The pace is 1 / (1 + drag).
-    watched_calls: jax.Array
-    left_call: jax.Array  # The latest rewind went back from this call,
-    resumed_call: jax.Array  # to the weights of this one.
-    bad_calls: jax.Array  # In a row.
-    longest_stretch: jax.Array
-    moved: jax.Array  # Whether there is a point, and a step has been taken from it.
-    on_trial: jax.Array  # Whether it went back, and the next call will show who was to blame.
-    far: jax.Array  # Whether it went back from so far that a second update must finish that.
-    points: jax.Array  # How many have been kept.
-    kept_call: jax.Array
-    kept_age: jax.Array  # In good calls.
-    kept_norm: jax.Array
-    largest_loss: jax.Array  # In size, of the points.
-    point: Any  # A `Point`.
+    def init(self, plan: Plan, params: Any, opt_state: Any) -> RewindState:
+        dtypes = dict.fromkeys(RewindState._fields[:-1], jnp.int32)
+        dtypes |= dict.fromkeys(["drag", "kept_norm", "largest_loss"], float)
+        dtypes |= dict.fromkeys(["moved", "on_trial", "far"], bool)
+        zeros = {field: jnp.zeros((), dtype) for field, dtype in dtypes.items()}
+        return RewindState(**zeros, snapshot=snapshot.blank(plan, params, opt_state))
 
-    @property
-    def pace(self) -> jax.Array:
-        return 1 / (1 + self.drag)
+    def restore(self, state: StepState, batch: Batch) -> tuple[Batch, StepState]:
+        """Before the step: if it is time to go back, restores the optimizer and skips this call.
 
-    def patience(self, xp: Any = jnp) -> Any:
-        return xp.maximum(self.longest_stretch + _MARGIN, _PATIENCE)
+        A call is also skipped if a moment is not finite, or if the loss has stayed far too high.
+        """
+        old = cast(RewindState, state.rewind_state)
+        asked = batch.flag(batch.extra.pop("rewind", None), "rewind")
+        stuck = old.bad_calls >= old.patience()
+        begins = old.moved & (asked | (stuck & (2 * old.drag < _MOST_DRAG)))
+        opt_state = snapshot.restored(old.snapshot, state.opt_state, begins)
+
+        looks = begins | (old.snapshots == 0) | (self._intervals(old) >= 1)
+        flaws = snapshot.flaws(old.snapshot, batch.plan, _weights(batch), opt_state, looks)
+        nonfinite, far = (batch.flag(x, "rewind") for x in flaws)
+        back, has_risen = begins | old.far, old.moved & _is_high(old, batch)
+        batch = batch._replace(
+            rewind=back,
+            excused=batch.excused | asked | back,
+            force_skip=batch.force_skip | asked | back | nonfinite | (stuck & has_risen),
+        )
+        new = old._replace(
+            rewinds=count_if(old.rewinds, begins),
+            drag=jnp.where(begins, jnp.minimum(2 * old.drag + 1, _MOST_DRAG), old.drag),
+            left_call=jnp.where(begins, old.watched_calls, old.left_call),
+            resumed_call=jnp.where(begins, old.kept_call, old.resumed_call),
+            moved=old.moved & ~begins,
+            on_trial=old.on_trial | begins,
+            far=far & begins,
+            kept_age=jnp.where(begins, 0, old.kept_age),
+        )
+        state = state.noting(rewound=jnp.where(begins, old.watched_calls - old.kept_call, 0))
+        return batch, state._replace(opt_state=opt_state, rewind_state=new)
+
+    def finish(self, state: StepState, batch: Batch, updates: Any) -> tuple[Any, StepState]:
+        """After the step: judges the call, takes a snapshot if one is due, and sets the pace."""
+        old, guard, info = cast(RewindState, state.rewind_state), state.guard_state, state.last
+        is_high, plan, weights = _is_high(old, batch), batch.plan, _weights(batch)
+        bad = ~batch.excused & (info.dropped | info.skipped | (old.moved & is_high))
+        # A sound micro-batch after a skipped step is neither good nor bad.
+        good = ~batch.excused & ~bad & (guard.consecutive_skips == 0)
+        keep = good & info.stepped & self._is_due(old, guard)
+
+        snapshots = count_if(old.snapshots, keep)
+        # The first step after going back shows the snapshot's loss on the present data.
+        loss = jnp.where(keep | (info.stepped & ~old.moved), abs(_loss(batch)), 0)
+        new = _judged(old, good, bad, is_high, info.stepped)._replace(
+            watched_calls=optax.safe_increment(old.watched_calls),
+            moved=old.moved | (info.stepped & (snapshots > 0)),
+            snapshots=snapshots,
+            kept_call=jnp.where(keep, old.watched_calls, old.kept_call),
+            kept_age=jnp.where(keep, 0, count_if(old.kept_age, good)),
+            kept_norm=jnp.where(keep, guard.last_norm, old.kept_norm),
+            largest_loss=jnp.maximum(as_float(old.largest_loss), loss),
+            snapshot=snapshot.taken(old.snapshot, plan, weights, state.opt_state, keep),
+        )
+        leaves = zip(plan.take(updates), snapshot.weights(new.snapshot, plan), weights, strict=True)
+        updates = plan.put(updates, [_update(batch.rewind, old.pace, *each) for each in leaves])
+        state = state.noting(update_norm=old.pace * info.update_norm)
+        return updates, state._replace(rewind_state=cast_like(new, old))
+
+    def _intervals(self, state: RewindState) -> jax.Array:
+        """The snapshot's age, if this call is good."""
+        return as_float(state.kept_age + 1) / as_float(self.every)
+
+    def _is_due(self, state: RewindState, guard: GuardState) -> jax.Array:
+        """A run whose norms shoot up gets no new snapshot, until they have stayed up for long."""
+        norm, kept, age = (
+            as_float(guard.last_norm),
+            as_float(state.kept_norm),
+            self._intervals(state),
+        )
+        calm = (kept == 0) | (norm * _CALM**-age <= kept)
+        # The first one must not bring back a wild first gradient, which `stabilize` takes out.
+        began_wild = (guard.steps_seen <= restart.EARLY) & (restart.WILD * norm < kept)
+        return (state.snapshots == 0) | began_wild | ((age >= 1) & calm)
 
 
-class Ruling(NamedTuple):
-    """What the guards made of one call."""
-
-    excused: jax.Array  # The caller refused it, which says nothing of the weights.
-    failed: jax.Array
-    sound: jax.Array  # A good micro-batch after a skipped step is neither of these two.
-    stepped: jax.Array
-    guard: SkipState  # That of the steps, afterwards.
-
-
-def choose_interval(rewind: Any) -> Any:
-    """The calls between good points, or None."""
+def choose_rewind(rewind: Any) -> Rewind | None:
     if isinstance(rewind, bool | np.bool_ | None):
-        return _EVERY if rewind else None
-    expected = "True, False, or the calls between good points, an integer of at least 2"
+        return Rewind(_EVERY) if rewind else None
+    expected = "True, False, or the calls between snapshots, an integer of at least 2"
     if not checks.is_traced(rewind):
         calls = checks.real(rewind, "rewind", expected)
         if calls.ndim or not (2 <= calls < 2**31 and float(calls).is_integer()):
             raise ValueError(f"`rewind` must be {expected}; got {rewind}.")
-    return rewind
+    return Rewind(rewind)
 
 
-def initial(plan: Plan, params: Any, own: Any) -> RewindState:
-    dtypes = dict.fromkeys(RewindState._fields[:-1], jnp.int32)
-    dtypes |= dict.fromkeys(["drag", "kept_norm", "largest_loss"], float)
-    dtypes |= dict.fromkeys(["moved", "on_trial", "far"], bool)
-    zeros = {field: jnp.zeros((), dtype) for field, dtype in dtypes.items()}
-    return RewindState(**zeros, point=point.blank(plan, params, own))
+def holds_a_rewind(opt_state: Any) -> bool:
+    return RewindState in map(type, jax.tree.leaves(opt_state, lambda x: type(x) is RewindState))
 
 
-class Rewind:
-    """One call. The optimizer starts from the state `own`, and the guard must skip if `void`.
+def probe(updates: Any, plan: Plan) -> tuple[Any, jax.Array]:
+    """The updates, which are zeros if their smallest leaf is not finite; and whether it is not.
 
-    The large arrays move only when they must, and in an order that lets XLA overwrite them:
-    restore and check the floats, run the optimizer, keep the weights, and then update them.
+    A NaN rate reaches that leaf too. To look at all, a CPU would store them, at twice the time.
     """
+    sizes = {i: size for i in plan.groups if (size := math.prod(plan.leaves[i].shape))}
+    smallest = plan.only(sorted(sizes, key=sizes.__getitem__)[:1])
+    nonfinite = ~jnp.isfinite(Measured(updates).norm(smallest))
+    return plan.put(updates, [jnp.where(nonfinite, 0, x) for x in plan.take(updates)]), nonfinite
 
-    def __init__(
-        self,
-        every: Any,
-        state: RewindState,
-        call: Call,
-        plan: Plan,
-        params: list[jax.Array],
-        own: Any,
-        loss: jax.Array | None,
-        asked: Any,
-    ):
-        self.state, self.point = state._replace(point=None), state.point
-        self.plan, self.params = plan, params
-        self.loss = lax.stop_gradient(as_float(0 if loss is None else loss))
-        # A loss that starts near zero, as with sparse rewards, can rise by any factor.
-        usual = jnp.maximum(as_float(state.largest_loss), 1)
-        high = self.loss > jnp.where(state.drag > 0, _RISE, _BLOWN) * usual
-        self.rose, self.high_at_point = high & state.moved, high & ~state.moved
 
-        asked, stuck = call.flag(asked, "rewind"), state.bad_calls >= state.patience()
-        self.begins = state.moved & (asked | (stuck & (2 * state.drag < _MOST_DRAG)))
-        self.back = self.begins | state.far
-        self.excused = asked | self.back
-        self.own = point.restored(self.point, own, self.begins)
+def _weights(batch: Batch) -> list[jax.Array]:
+    if batch.params is None:
+        raise ValueError("`rewind` copies the weights, so call update(grads, state, params).")
+    return batch.plan.take_params(batch.params, batch.plan.take(batch.grads.given))
 
-        self.intervals = as_float(state.kept_age + 1) / as_float(every)
-        may_keep = (state.points == 0) | (self.intervals >= 1)
-        flaws = point.flaws(self.point, plan, params, self.own, may_keep | self.begins)
-        spoiled, self.far = (call.flag(x, "rewind") for x in flaws)
-        self.void = self.excused | spoiled | (stuck & self.rose)
 
-    def finish(
-        self, steps: list[jax.Array], own: Any, ruling: Ruling
-    ) -> tuple[list[jax.Array], RewindState]:
-        """The updates of the plan's leaves, and the new state. `own` is from after the step."""
-        old, judged = self.state, ~(ruling.excused | self.excused)
-        good, bad = judged & ruling.sound & ~self.rose, judged & (ruling.failed | self.rose)
-        keep = good & ruling.stepped & self._is_due(ruling.guard)
-        kept = point.taken(self.point, self.plan, self.params, own, keep)
+def _loss(batch: Batch) -> jax.Array:
+    return lax.stop_gradient(as_float(0 if batch.loss is None else batch.loss))
 
-        new = self._blame(good, bad, ruling.stepped)
-        new = self._note_point(new, keep, good, ruling)._replace(
-            watched_calls=optax.safe_increment(old.watched_calls), far=self.far & self.begins
-        )
-        pairs = zip(steps, point.weights(kept, self.plan), self.params, strict=True)
-        updates = [_update(self.back, old.pace, *each) for each in pairs]
-        return updates, cast_like(new, old)._replace(point=kept)
 
-    def told(self, taken: Taken | None) -> Taken | None:
-        """With what this call's pace and going back add to a journal."""
-        if taken is None:
-            return None
-        calls = jnp.where(self.begins, self.state.watched_calls - self.state.kept_call, 0)
-        return taken._replace(step=as_float(self.state.pace) * taken.step, went_back=calls)
+def _is_high(state: RewindState, batch: Batch) -> jax.Array:
+    """A loss that starts near zero, as with sparse rewards, can rise to 1 by any factor."""
+    usual = jnp.maximum(as_float(state.largest_loss), 1)
+    return _loss(batch) > jnp.where(state.drag > 0, _RISE, _BLOWN) * usual
 
-    def _is_due(self, guard: SkipState) -> jax.Array:
-        """A run whose norms shoot up gets no new point, until they have stayed up for long."""
-        norm, kept = as_float(guard.last_norm), as_float(self.state.kept_norm)
-        calm = (kept == 0) | (norm * _CALM**-self.intervals <= kept)
-        # The first point must not bring back a wild first gradient, which `stabilize` takes out.
-        began_wild = (guard.steps_seen <= restart.EARLY) & (restart.WILD * norm < kept)
-        return (self.state.points == 0) | began_wild | ((self.intervals >= 1) & calm)
 
-    def _blame(self, good: jax.Array, bad: jax.Array, stepped: jax.Array) -> RewindState:
-        """Going back halves the pace, unless the point fails too, and so it was the data."""
-        state = self.state
-        cleared = state.on_trial & (bad | (good & self.high_at_point))
-        drag = jnp.where(cleared, (state.drag - 1) / 2, state.drag)
-        drag = jnp.maximum(drag - jnp.where(good & stepped, 1 / _RECOVERY, 0), 0)
-        drag = jnp.where(self.begins, jnp.minimum(2 * drag + 1, _MOST_DRAG), drag)
-        # A stretch of data can end just as the run goes back. That must not happen at every epoch.
-        survived = jnp.where(
-            state.on_trial, jnp.minimum(state.bad_calls, _PATIENCE), state.bad_calls
-        )
-        return state._replace(
-            rewinds=count_if(state.rewinds, self.begins),
-            drag=drag,
-            left_call=jnp.where(self.begins, state.watched_calls, state.left_call),
-            resumed_call=jnp.where(self.begins, state.kept_call, state.resumed_call),
-            bad_calls=jnp.where(good, 0, count_if(state.bad_calls, bad)),
-            longest_stretch=jnp.maximum(state.longest_stretch, jnp.where(good, survived, 0)),
-            on_trial=self.begins | (state.on_trial & ~good & ~bad),
-        )
-
-    def _note_point(
-        self, state: RewindState, keep: jax.Array, good: jax.Array, ruling: Ruling
-    ) -> RewindState:
-        """The first step after going back shows the point's loss on the present data."""
-        points = count_if(state.points, keep)
-        at_point = keep | (ruling.stepped & ~state.moved)
-        loss = jnp.where(at_point, abs(self.loss), 0)
-        return state._replace(
-            points=points,
-            moved=(state.moved | (ruling.stepped & (points > 0))) & ~self.begins,
-            kept_call=jnp.where(keep, self.state.watched_calls, state.kept_call),
-            kept_age=jnp.where(keep | self.begins, 0, count_if(state.kept_age, good)),
-            kept_norm=jnp.where(keep, ruling.guard.last_norm, state.kept_norm),
-            largest_loss=jnp.maximum(as_float(state.largest_loss), loss),
-        )
+def _judged(
+    state: RewindState, good: jax.Array, bad: jax.Array, is_high: jax.Array, stepped: jax.Array
+) -> RewindState:
+    """Going back has halved the pace. If the snapshot fails too, the data was to blame."""
+    cleared = state.on_trial & (bad | (good & is_high))
+    drag = jnp.where(cleared, (state.drag - 1) / 2, state.drag)
+    # A stretch of data can end just as the run goes back. That must not happen at every epoch.
+    survived = jnp.where(state.on_trial, jnp.minimum(state.bad_calls, PATIENCE), state.bad_calls)
+    return state._replace(
+        drag=jnp.maximum(drag - jnp.where(good & stepped, 1 / _RECOVERY, 0), 0),
+        bad_calls=jnp.where(good, 0, count_if(state.bad_calls, bad)),
+        longest_stretch=jnp.maximum(state.longest_stretch, jnp.where(good, survived, 0)),
+        on_trial=state.on_trial & ~good & ~bad,
+    )
 
 
 @jax.jit

@@ -2,20 +2,20 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, Literal
 
 import optax
 from jax.typing import ArrayLike
 
-from optaxclip._clip.clip_state import ClipState
-from optaxclip._methods.fixed import clip_by_global_norm
-from optaxclip._methods.update_ratio import clip_by_update_ratio
 from optaxclip._methods.windowed import clip_by_median
-from optaxclip._step.accumulate import Every
-from optaxclip._step.assemble import choose_monitor, step_guard
+from optaxclip._step.accumulator import Every, choose_accumulator
 from optaxclip._step.brake import choose_brake
-from optaxclip._step.mover import Mover
-from optaxclip._step.restart import began_wild, restarted
+from optaxclip._step.cap import choose_cap
+from optaxclip._step.clip import Clip
+from optaxclip._step.guard import choose_guard
+from optaxclip._step.monitor import choose_monitor
+from optaxclip._step.restart import Restart
+from optaxclip._step.rewind import choose_rewind
 from optaxclip._step.step import Step
 from optaxclip._tree import checks
 from optaxclip._tree.grouping import GLOBAL, Options, Per
@@ -23,15 +23,8 @@ from optaxclip._tree.leaves import Stacked
 from optaxclip._tree.limits import OneLimit
 from optaxclip._tree.selection import Selector
 
-# Smaller models, such as adapters, must move far for their size. See docs/stabilize.md.
-MIN_PARAM_NORM = 30.0
 # Of the last 50 norms. Fewer let corrupt batches in, and more lose a rare signal: docs/evidence.md.
 RECURRING = 4
-# Under the brake the cap is only a backstop, and a tighter one holds Muon back.
-BRAKED_CHANGE = 0.02
-# The default is known by its identity, so a caller's own 0.005 is kept. A subclass of float or a
-# sentinel would change what optax.inject_hyperparams stores.
-_CHANGE = 0.005
 
 
 def stabilize(
@@ -41,7 +34,7 @@ def stabilize(
     typical_loss: ArrayLike | None = None,
     rewind: int | None = False,
     spike_ratio: ArrayLike | None = 2.0,
-    max_change: OneLimit = _CHANGE,
+    max_change: OneLimit | Literal["auto"] = "auto",
     per: Per = GLOBAL,
     stacked: Stacked = None,
     accumulate: Every = 1,
@@ -70,13 +63,13 @@ def stabilize(
         brake: True, or the share of the loss that a step may put at risk. `update` then needs
             `value=loss`, unless `typical_loss` is given. Without it, a pretrained model is not
             safe from too high a rate.
-        rewind: True, or the calls between good points, to go back to one when the run is stuck.
+        rewind: True, or the calls between snapshots, to go back to one when the run is stuck.
         spike_ratio: The largest gradient norm, as a multiple of the median of the last 50. If 4 of
             those were higher, such norms count as ordinary. None for no limit.
         max_change: The largest update, as a share of the norm of all the weights, or a schedule of
-            it. With `brake`, the default is 0.02. A norm below 30 counts as 30, and weights whose
-            norm grew in the previous step may move that much further. None for no cap, and then
-            `params` is optional.
+            it. `"auto"` is 0.005, or 0.02 with `brake`. A norm below 30 counts as 30, and weights
+            whose norm grew in the previous step may move that much further. None for no cap, and
+            then `params` is optional.
         per: The groups of the gradient clip. The cap is always global.
         stacked: The nodes whose leaves hold scanned layers, for `per`, the brake and the monitor.
         exclude: Leaves that are frozen or are not gradients. The cap leaves them out too.
@@ -94,39 +87,19 @@ def stabilize(
     """
     checks.transformation(optimizer, "optimizer")
     checks.ratio(spike_ratio, "spike_ratio")
-    braking = choose_brake(brake, typical_loss)
-    if braking and max_change is _CHANGE:
-        max_change = BRAKED_CHANGE
-    if not callable(max_change):
-        checks.ratio(max_change, "max_change")
-    shared: dict[str, Any] = {"exclude": exclude, "specs": specs, "nonfinite": "zero"}
-    if max_change is None:
-        cap = clip_by_global_norm(None, name="update", **shared)
-    else:
-        cap = clip_by_update_ratio(
-            max_change, min_param_norm=MIN_PARAM_NORM, allow_growth=True, **shared
-        )
-
-    def prepare(state: Any, grads: Any, params: Any, before: ClipState, after: ClipState) -> Any:
-        if params is None and max_change is not None:
-            raise ValueError(
-                "stabilize caps each update by the size of the weights, so call "
-                "update(grads, state, params). If your loop cannot pass them, turn the cap off: "
-                "stabilize(optimizer, max_change=None)."
-            )
-        if spike_ratio is None:
-            return state
-        return restarted(optimizer, state, grads, params, began_wild(before, after, spike_ratio))
-
-    options = Options(exclude=exclude, specs=specs)
+    options, layers = Options(exclude=exclude, specs=specs), {"stacked": stacked, "specs": specs}
+    braking, rewinding = choose_brake(brake, typical_loss), choose_rewind(rewind)
     step = Step(
-        Mover(optimizer, options, braking, cap),
-        clip_by_median(spike_ratio, recurring=RECURRING, per=per, stacked=stacked, specs=specs),
-        step_guard(name, skip_above, skip_sigma, skip_ratio),
-        accumulate,
-        weight_by,
-        choose_monitor(monitor, braking, rewind, stacked=stacked, specs=specs),
-        rewind,
-        prepare,
+        options=options,
+        weight_by=weight_by,
+        rewind=rewinding,
+        accumulator=choose_accumulator(accumulate, weight_by),
+        clip=Clip(clip_by_median(spike_ratio, recurring=RECURRING, per=per, **layers), options),
+        guard=choose_guard(name, skip_above, skip_sigma, skip_ratio),
+        restart=None if spike_ratio is None else Restart(optimizer, spike_ratio),
+        optimizer=optax.with_extra_args_support(optimizer),
+        brake=braking,
+        cap=choose_cap(max_change, braked=bool(braking), exclude=exclude, specs=specs),
+        monitor=choose_monitor(monitor, journal=bool(braking or rewinding), **layers),
     )
     return optax.GradientTransformationExtraArgs(step.init, step.update)

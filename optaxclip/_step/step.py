@@ -2,290 +2,194 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
-import warnings
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from collections.abc import Callable, Mapping
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import optax
-from jax import lax
 
 from optaxclip._clip import clip_state
-from optaxclip._clip.clip_state import ClipState, Outcome
-from optaxclip._clip.driver import Clipped, Clipper
+from optaxclip._clip.driver import Clipped
 from optaxclip._clip.measured import Measured
-from optaxclip._methods.qk import QKClipState
-from optaxclip._step import accumulate, rewind
-from optaxclip._step.accumulate import Every
-from optaxclip._step.conditional import update_if
-from optaxclip._step.guard import (
-    Guard,
-    Moved,
-    Sighting,
-    SkipState,
-    checked_moments,
-    norm_overflows,
-    tree_overflows,
-)
-from optaxclip._step.journal import Taken
-from optaxclip._step.keywords import Call, checked_scale, spell_checker
-from optaxclip._step.monitor import Monitor, MonitorState, after_watching, without_journal
-from optaxclip._step.mover import Mover
-from optaxclip._step.rewind import Rewind, RewindState, Ruling
-from optaxclip._step.risk import Risk
+from optaxclip._methods.spam import SpamState
+from optaxclip._norms.norms import vector_norm
+from optaxclip._step.accumulator import Accumulator
+from optaxclip._step.batch import Batch, named_keywords, read_batch, spell_checker
+from optaxclip._step.brake import Brake, LayerNorms
+from optaxclip._step.cap import Cap
+from optaxclip._step.clip import Clip, for_optimizer, is_clipper_state
+from optaxclip._step.conditional import run_if, tentatively
+from optaxclip._step.guard import Guard, warn_of_narrow_moments
+from optaxclip._step.info import StepInfo
+from optaxclip._step.monitor import Monitor
+from optaxclip._step.restart import Restart
+from optaxclip._step.rewind import Rewind, holds_a_rewind, probe
+from optaxclip._step.state import StepState, encode_names
 from optaxclip._tree import checks
-from optaxclip._tree.floats import as_float, total_norm
-from optaxclip._tree.plan import LOOKAHEAD, Plan
-
-_MICRO_BATCH = Guard("micro_batch")
-
-
-class _Given(NamedTuple):
-    """What `update` was given. For a step that closes a window, that is the window's mean."""
-
-    plan: Plan
-    grads: Measured
-    params: Any
-    loss: jax.Array | None
-    void: jax.Array  # Whether it must be skipped, whatever the gradients are.
-    weight: jax.Array
-    flush: jax.Array
-    extra: dict[str, Any]
+from optaxclip._tree.floats import as_float
+from optaxclip._tree.grouping import Options
+from optaxclip._tree.plan import LOOKAHEAD
 
 
+@dataclasses.dataclass(frozen=True, eq=False, kw_only=True)
 class Step:
-    """The state is `(monitor's, guard)`, and the guard holds `(clipper's, mover's)`.
+    """The stages, in the order in which they run. One that is off is None."""
 
-    Without a monitor, an `EmptyState` is in its place. With accumulation, a guard on micro-batches
-    holds the accumulator, which holds that guard. A rewind's state is a third beside the pair.
+    options: Options  # Which leaves the step watches, and how they are split over devices.
+    weight_by: str | None
+    rewind: Rewind | None
+    accumulator: Accumulator | None
+    clip: Clip
+    guard: Guard
+    restart: Restart | None = None
+    optimizer: optax.GradientTransformationExtraArgs
+    brake: Brake | None
+    cap: Cap | None = None
+    monitor: Monitor | None
 
-    `revise(state, grads, params, before, after)` gives the state that the optimizer is to step
-    from, and is shown the clipper's state before and after this gradient.
-    """
+    def update(
+        self, updates: Any, state: StepState, params: Any = None, **extra: Any
+    ) -> tuple[Any, StepState]:
+        self._check(state, extra)
+        self._check_spelling(extra)
+        batch = read_batch(self.options, self.weight_by, updates, params, extra)
+        state = state._replace(last=jax.tree.map(jnp.zeros_like, state.last))
 
-    def __init__(
-        self,
-        mover: Mover,
-        clipper: optax.GradientTransformation,
-        guard: Guard,
-        every: Every,
-        weight_by: str | None,
-        monitor: Monitor | None,
-        rewinds: Any,
-        revise: Callable[..., Any] = lambda state, *_: state,
-    ):
-        every = every if callable(every) else checks.count(every, "accumulate", 1)
-        checks.weight_keyword(weight_by, "tokens")
-        self.mover, self.options = mover, mover.options
-        self.clipper = optax.with_extra_args_support(clipper)
-        self.guard, self.every, self.weight_by = guard, every, weight_by
-        self.monitor, self.revise = monitor, revise
-        self.tells = monitor is not None and monitor.has_journal
-        self.interval = rewind.choose_interval(rewinds)
-        self.rewinds = self.interval is not None
-        optional = [weight_by, "rewind" if self.rewinds else None]
-        known = [*checks.STEP_KEYWORDS, *filter(None, optional)]
-        self.check_spelling = spell_checker(known, mover.optimizer, clipper)
+        if self.rewind:
+            batch, state = self.rewind.restore(state, batch)
 
-    def init(self, params: Any) -> Any:
-        plan = self.options.plan(params)
-        own = checked_moments(self.mover.init(params))
-        inner = _clipper_state(self.clipper, params), own
-        state = self.guard.init(inner)
-        if self.every != 1:
-            window = accumulate.initial(plan, params, state, weighted=bool(self.weight_by))
-            state = _MICRO_BATCH.init(window)
-        seen = self.monitor.init(plan.only_selected(params)) if self.monitor else optax.EmptyState()
-        ours = without_journal(seen), inner[0]
-        grouped = (x for x in ours if isinstance(x, MonitorState | ClipState))
+        if self.accumulator:
+            added, window = self.accumulator.add(state.accumulator_state, batch)
+            state = state._replace(accumulator_state=window).noting(dropped=added.dropped)
+            updates, state = run_if(added.ready, lambda: self._guarded(state, added.mean), state)
+        else:
+            updates, state = self._guarded(state, batch)
+        state = state.noting(grad_norm=batch.norm)
+
+        if self.rewind:
+            updates, state = self.rewind.finish(state, batch, updates)
+
+        if self.monitor:
+            seen = self.monitor.watch(state.monitor_state, state.journal_state, batch, state.last)
+            state = state._replace(monitor_state=seen[0], journal_state=seen[1])
+            if not self.cap:  # A cap reads the weights before they change, as the journal must.
+                updates = self.monitor.after(state.journal_state, updates)
+        return updates, state
+
+    def _guarded(self, state: StepState, batch: Batch) -> tuple[Any, StepState]:
+        """Takes or skips a step. The clip comes before the decision, as it can make a step safe."""
+        view = self.clip.measure(batch)
+        allowed = self.guard.allows(state.guard_state, batch, batch.norm)
+
+        def clip() -> tuple[jax.Array, Clipped]:
+            clipped = self.clip.apply(state.clip_state, batch, view)
+            return allowed & ~self.clip.overflows(batch, view, clipped), clipped
+
+        go, clipped = tentatively(clip)
+        grad_norms = self.clip.layer_norms(batch, view, clipped) if self.brake else None
+        updates, new = run_if(go, lambda: self._optimize(state, batch, clipped, grad_norms), state)
+
+        skipped = ~go | new.last.skipped
+        guard_state = self.guard.record(state.guard_state, batch, batch.norm, skipped)
+        return updates, new._replace(guard_state=guard_state).noting(
+            stepped=~skipped, skipped=skipped
+        )
+
+    def _optimize(
+        self, state: StepState, batch: Batch, clipped: Clipped, grad_norms: LayerNorms | None
+    ) -> tuple[Any, StepState]:
+        """An update that must be zeroed counts as skipped, though the optimizer has advanced."""
+        grads, opt_state = for_optimizer(batch, clipped), state.opt_state
+        if self.restart:
+            when = self.restart.is_due(state.clip_state, clipped.state)
+            opt_state = self.restart.apply(opt_state, grads, batch.params, when)
+
+        extra = {key: value for key, value in batch.extra.items() if key != "loss_scale"}
+        updates, opt_state = self.optimizer.update(grads, opt_state, batch.params, **extra)
+        state = state._replace(opt_state=opt_state, clip_state=clipped.state)
+        if outcome := clipped.outcome:
+            before, after = vector_norm(outcome.norm_before), vector_norm(outcome.norm_after)
+            state = state.noting(norm_before_clip=before, norm_after_clip=after)
+
+        if self.brake or self.cap:
+            updates, state = self._shorten(state, batch, updates, grad_norms)
+        if self.rewind and not self.cap:
+            updates, nonfinite = probe(updates, self.options.plan(updates))
+            state = state.noting(update_nonfinite=nonfinite, skipped=nonfinite)
+        return updates, state
+
+    def _shorten(
+        self, state: StepState, batch: Batch, updates: Any, grad_norms: LayerNorms | None
+    ) -> tuple[Any, StepState]:
+        """The brake, and then the cap. They share one copy of the updates, and its sums."""
+        plan = self.options.plan(updates)
+        asked = short = Measured.of_updates(updates, plan)
+        if self.brake and grad_norms:
+            short, new = self.brake.shorten(state.brake_state, asked, plan, grad_norms, batch.loss)
+            state = state._replace(brake_state=new)
+
+        updates, before, after = short.tree, asked.norm(plan), short.norm(plan)
+        nonfinite = ~jnp.isfinite(before)
+        if self.cap:
+            updates, cap_state, outcome = self.cap.shorten(state.cap_state, short, batch.params)
+            after, nonfinite = outcome.norm_after[0], ~outcome.finite[0]
+            state = state._replace(cap_state=cap_state).noting(skipped=nonfinite)
+        factor = as_float(after) / as_float(jnp.where(before > 0, before, 1))
+        facts = {"update_norm": after, "update_factor": factor, "update_nonfinite": nonfinite}
+        return updates, state.noting(**facts)
+
+    def init(self, params: Any) -> StepState:
+        plan, opt_state = self.options.plan(params), self.optimizer.init(params)
+        # Swapped arguments would train, but clip the updates in place of the gradients.
+        if is_clipper_state(opt_state) or isinstance(opt_state, SpamState):
+            raise TypeError(
+                "`optimizer` is a clipper. The order is with_clipping(optimizer, clipper), and "
+                "stabilize takes only the optimizer."
+            )
+        warn_of_narrow_moments(opt_state)
+        seen = self.monitor.init(plan.only_selected(params)) if self.monitor else (None, None)
+        state = StepState(
+            opt_state=opt_state,
+            clip_state=self.clip.init(params),
+            guard_state=self.guard.init(),
+            accumulator_state=self.accumulator.init(plan, params) if self.accumulator else None,
+            brake_state=self.brake.init() if self.brake else None,
+            cap_state=self.cap.init(params) if self.cap else None,
+            rewind_state=self.rewind.init(plan, params, opt_state) if self.rewind else None,
+            monitor_state=seen[0],
+            journal_state=seen[1],
+            last=StepInfo.blank(),
+            stored_names=None,
+        )
+        grouped = (x for x in (state.monitor_state, state.clip_state) if hasattr(x, "groups"))
         if isinstance(params, optax.LookaheadParams) and any(
             map(clip_state.is_of_lookahead, grouped)
         ):
             raise ValueError(LOOKAHEAD)
-        if self.rewinds:
-            return seen, state, rewind.initial(plan, params, self.mover.split(own)[0])
-        return seen, state
+        return state._replace(stored_names=jnp.array(encode_names(state)))
 
-    def update(self, updates: Any, state: Any, params: Any = None, **extra: Any) -> tuple[Any, Any]:
-        watched, guarded, *kept = self._parts(state)
-        self.check_spelling(extra)
-        plan = self.options.plan(updates)
-        scale, invalid = checked_scale(extra.get("loss_scale"), 1)
-        grads = Measured.of_step(updates, scale, plan.left_out)
-        call = Call(plan, grads)
-        void = call.flag(extra.pop("skip", None), "skip") | call.flag(invalid, "loss_scale")
-        flush, loss = call.flag(extra.pop("flush", None), "flush"), call.loss(extra.get("value"))
-        if self.mover.brake:
-            self.mover.brake.require_loss(loss)
-        weight = call.weight(extra, self.weight_by)
-        void |= jnp.isinf(weight)
-        given = _Given(plan, grads, params, loss, void, weight, flush, extra)
-        if self.every != 1:
-            _MICRO_BATCH.check(guarded)
-            window, weighted = guarded.inner_state, bool(self.weight_by)
-            accumulate.check(window, plan, updates, params, weighted=weighted)
+    def _check(self, state: Any, extra: Mapping[str, Any]) -> None:
+        """That the state has this step's stages, and that a wish to go back will be met."""
+        clip_state.require_present(state)
+        if not isinstance(state, StepState):
+            kind = type(state).__name__
+            raise clip_state.foreign_state(f"it is a {kind}, as if from 0.3.0 or another optimizer")
+        stages = {x: getattr(self, x) for x in ("accumulator", "brake", "cap", "rewind", "monitor")}
+        for name, stage in (stages | {"journal": self.monitor and self.monitor.journal}).items():
+            if (held := getattr(state, f"{name}_state") is not None) != bool(stage):
+                has = ("an" if name[0] == "a" else "a") if held else "no"
+                raise clip_state.foreign_state(f"it has {has} {name}")
+        asked = extra.get("rewind")
+        if asked is None or asked is False or self.rewind or holds_a_rewind(state.opt_state):
+            return
+        if "rewind" not in named_keywords(self.optimizer):
+            raise ValueError("This step cannot go back. Build it with rewind=True.")
 
-        if self.rewinds:
-            moved, kept[0] = self._advance_or_rewind(given, call, guarded, kept[0])
-        else:
-            if (asked := extra.get("rewind")) is not None and asked is not False:
-                warnings.warn("This step cannot rewind. Build it with rewind=True.", stacklevel=2)
-            moved = self._advance(given, guarded)
-
-        if self.monitor is None:
-            return moved.updates, (optax.EmptyState(), moved.state, *kept)
-        # It asks for its sums last, so that it cannot change the last bit of anyone else's.
-        tree, taken = plan.only_selected(grads.given), moved.taken or Taken()
-        watched = self.monitor.watch(grads, tree, watched, params, loss, taken)
-        updates = moved.updates if self.mover.cap else after_watching(watched, moved.updates)
-        return updates, (watched, moved.state, *kept)
-
-    def _parts(self, state: Any) -> Any:
-        """The states of the monitor, the guards and any rewind."""
-        has_point = isinstance(state, tuple | list) and RewindState in map(type, state[2:])
-        watched, _ = _pair(state[:2] if has_point else state)
-        if has_point != self.rewinds:
-            raise clip_state.foreign_state(f"it has {'a' if has_point else 'no'} rewind")
-        if self.monitor is None and isinstance(without_journal(watched), MonitorState):
-            raise clip_state.foreign_state("it has a monitor")
-        return state
-
-    def _advance(self, given: _Given, state: SkipState) -> Moved:
-        """With accumulation, drops or adds a micro-batch, and steps if that closes the window."""
-        plan, grads, _, loss, void, weight, flush, extra = given
-        if self.every == 1:
-            return self._step(given._replace(void=void | (weight == 0)), state)
-        window = state.inner_state
-        void |= jnp.isinf(accumulate.total_weight(window) + weight)
-        good, state = _MICRO_BATCH.decide(state, Sighting(plan, grads.norm(plan), loss, void))
-        batch = plan.left_out.copy(grads.given, grads.tree)
-        mean, window = accumulate.add(window, self.every, batch, loss, weight, good, flush)
-        if loss is not None:
-            loss = extra["value"] = mean.loss
-        inner = window.inner_opt_state
-
-        def close_window() -> tuple[Moved, SkipState]:
-            grads = Measured.of_step(plan.copy(mean.grads, batch), None, plan.left_out)
-            moved = self._step(given._replace(grads=grads, loss=loss, void=mean.weight == 0), inner)
-            return moved._replace(state=None, lost=None), moved.state
-
-        moved, new = update_if(mean.due, close_window, inner)
-        window = window._replace(inner_opt_state=new)
-        return moved._replace(state=state._replace(inner_state=window))
-
-    def _step(self, given: _Given, state: SkipState) -> Moved:
-        """Clips, decides, and optimizes. The clip comes first, as it can make a gradient safe."""
-        plan, grads, params, loss, void, _, _, extra = given
-        self.guard.check(state)
-        old_clip, old_mover = inner = tuple(_pair(state.inner_state))
-        old_optimizer, *after = self.mover.split(old_mover)
-        # The clipper asks for its sums first, since the guard can use those of any layers.
-        view = (
-            self.clipper.view(grads, params, extra) if isinstance(self.clipper, Clipper) else None
-        )
-        seen = Sighting(plan, grads.norm(plan), loss, void)
-
-        unclipped = None  # The norm of the other leaves, if the clipper will give that of its own.
-        if view and view.tells_of(plan):
-            unclipped = grads.norm(plan.only(i for i in plan.groups if i not in view.plan.groups))
-
-        risk = Risk(self.options, plan, grads, view) if self.mover.brake else None
-
-        def clip() -> tuple[tuple[Any, ...], jax.Array]:
-            if view:
-                done = self.clipper.clip(view, old_clip, extra)
-            else:
-                done = Clipped(*self.clipper.update(grads.tree, old_clip, params, **extra))
-            if done.grads is grads.tree:  # There is no clipper, or it only watches.
-                unsafe = norm_overflows(seen.norm, plan.chosen)
-            elif done.outcome and unclipped is not None:
-                norms = jnp.append(as_float(done.outcome.norm_after), as_float(unclipped))
-                unsafe = norm_overflows(jnp.linalg.norm(lax.stop_gradient(norms)), plan.chosen)
-            else:
-                unsafe = tree_overflows(done.grads, plan.mesh_axes)
-            return (done, risk.slopes(done) if risk else None), unsafe
-
-        def optimize(clipped: tuple[Any, ...]) -> Moved:
-            (tree, new_clip, outcome), slopes = clipped
-            passed = {key: value for key, value in extra.items() if key != "loss_scale"}
-            handed = plan.left_out.copy(grads.given, tree)
-            start = self.revise(old_optimizer, handed, params, old_clip, new_clip), *after
-            risk_of = functools.partial(risk.of, slopes) if risk else None
-            moved = self.mover.update(handed, start, params, passed, risk_of, loss, self.tells)
-            if self.rewinds and moved.lost is None:
-                moved = self.mover.probed(moved)
-            taken = moved.taken and _with_clip(moved.taken, outcome, moved.lost)
-            return moved._replace(state=(new_clip, moved.state), taken=taken)
-
-        return self.guard.step(state._replace(inner_state=inner), seen, clip, optimize)
-
-    def _advance_or_rewind(
-        self, given: _Given, call: Call, old: SkipState, kept: RewindState
-    ) -> tuple[Moved, RewindState]:
-        plan, asked = given.plan, given.extra.pop("rewind", None)
-        if given.params is None:
-            raise ValueError("`rewind` copies the weights, so call update(grads, state, params).")
-        weights = plan.take_params(given.params, plan.take(given.grads.given))
-        turn = Rewind(self.interval, kept, call, plan, weights, self._own(old), given.loss, asked)
-        start = self._taken_back(old, turn)
-        moved = self._advance(given._replace(void=given.void | turn.void), start)
-        updates, new, _, taken = moved
-
-        steps = self._of_steps(new)
-        closed = steps.steps_seen != self._of_steps(old).steps_seen
-        dropped, refused = new.consecutive_skips > 0, steps.consecutive_skips > 0
-        ruling = Ruling(
-            excused=given.void | (given.weight == 0),
-            failed=dropped | (closed & refused),
-            sound=~dropped & ~refused,
-            stepped=closed & ~refused,
-            guard=steps,
-        )
-        paced, kept = turn.finish(plan.take(updates), self._own(new), ruling)
-        return moved._replace(updates=plan.put(updates, paced), taken=turn.told(taken)), kept
-
-    def _of_steps(self, guarded: SkipState) -> SkipState:
-        """The guard that holds the optimizer."""
-        return guarded if self.every == 1 else guarded.inner_state.inner_opt_state
-
-    def _own(self, guarded: SkipState) -> Any:
-        """The optimizer's state."""
-        self.guard.check(state := self._of_steps(guarded))
-        return self.mover.split(_pair(state.inner_state)[1])[0]
-
-    def _taken_back(self, guarded: SkipState, turn: Rewind) -> SkipState:
-        """Going back also drops an open window, whose gradients are of the abandoned weights."""
-        state = self._of_steps(guarded)
-        clip, mover = state.inner_state
-        _, *after = self.mover.split(mover)
-        state = state._replace(inner_state=(clip, self.mover.join(turn.own, *after)))
-        if self.every == 1:
-            return state
-        window = accumulate.emptied(guarded.inner_state, turn.back)
-        return guarded._replace(inner_state=window._replace(inner_opt_state=state))
-
-
-def _with_clip(taken: Taken, outcome: Outcome | None, lost: jax.Array | None) -> Taken:
-    if outcome:
-        before, after = total_norm(outcome.norm_before), total_norm(outcome.norm_after)
-        taken = taken._replace(clip_before=before, clip_after=after)
-    return jax.tree.map(jnp.asarray, taken if lost is None else taken._replace(lost=lost))
-
-
-def _pair(state: Any) -> Any:
-    clip_state.require_present(state)
-    if not isinstance(state, tuple | list) or len(state) != 2:
-        raise clip_state.foreign_state(f"it has a {type(state).__name__} in place of a pair")
-    return state
-
-
-def _clipper_state(clipper: Any, params: Any) -> Any:
-    state = clipper.init(params)
-    if QKClipState in map(type, jax.tree.leaves(state, lambda x: type(x) is QKClipState)):
-        raise TypeError(
-            "`clipper` holds qk_clip, which acts on updates and not on gradients. Put it after the "
-            "optimizer: with_clipping(optax.chain(optimizer, oc.qk_clip()), clipper)."
-        )
-    return state
+    @functools.cached_property
+    def _check_spelling(self) -> Callable[[Mapping[str, Any]], None]:
+        optional = [self.weight_by, "rewind" if self.rewind else None]
+        known = [*checks.STEP_KEYWORDS, *filter(None, optional)]
+        return spell_checker(known, self.optimizer, self.clip.clipper)

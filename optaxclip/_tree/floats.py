@@ -72,9 +72,14 @@ def quotient(x: jax.Array, divisor: jax.Array) -> jax.Array:
     return x * shrink / (divisor * shrink)
 
 
-def total_norm(norms: jax.Array) -> jax.Array:
-    """The L2 norm of a vector of norms, as a constant. It is finite if they all are."""
-    norms = as_float(jax.lax.stop_gradient(norms))
-    largest = jnp.where(norms.max() > 0, norms.max(), 1)
-    total = largest * jnp.linalg.norm(quotient(norms, largest))
-    return jnp.minimum(total, jnp.finfo(total.dtype).max)
+def pack(size: jax.Array, flag: jax.Array) -> jax.Array:
+    """A number above zero, with a flag for which a clipper's released state has no field.
+
+    New state has named fields instead.
+    """
+    return jnp.where(flag, -size, size)
+
+
+def unpack(stored: Any) -> tuple[Any, Any]:
+    """The size and the flag, from an array of JAX's or NumPy's."""
+    return abs(stored), stored < 0

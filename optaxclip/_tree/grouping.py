@@ -9,7 +9,6 @@ from typing import Any, Literal
 
 import numpy as np
 
-from optaxclip._compat.stored import pickled_in
 from optaxclip._tree import checks, mesh, patterns, selection
 from optaxclip._tree.checks import plain
 from optaxclip._tree.leaves import (
@@ -26,7 +25,6 @@ from optaxclip._tree.plan import LEFT_OUT, WHOLE, Plan
 from optaxclip._tree.selection import Selector
 
 
-@pickled_in("_plan.grouping")
 class Preset(enum.Enum):
     GLOBAL = enum.auto()
     LEAF = enum.auto()
@@ -46,7 +44,6 @@ UNIT = Preset.UNIT
 REST = "_rest"
 
 
-@pickled_in("_plan.grouping")
 @dataclasses.dataclass(frozen=True, eq=False)
 class Labels:
     source: Any

@@ -11,13 +11,11 @@ from typing import Any
 
 import jax
 
-from optaxclip._compat.stored import pickled_in
 from optaxclip._tree.checks import plain, refuse_nnx_filter
 from optaxclip._tree.floats import is_inexact
 from optaxclip._tree.paths import Path, flatten, is_hole, nodes, show
 
 
-@pickled_in("_base.patterns")
 @dataclasses.dataclass(frozen=True)
 class OptionalPattern:
     pattern: str | re.Pattern[str]

@@ -10,7 +10,6 @@ from typing import Any
 import jax
 import numpy as np
 
-from optaxclip._compat.stored import pickled_in
 from optaxclip._tree import checks, patterns
 from optaxclip._tree.checks import plain, refuse_nnx_filter
 from optaxclip._tree.leaves import Leaf
@@ -23,7 +22,6 @@ Selector = Any
 _EXPECTED = "a pattern, a compiled regex, a boolean mask, oc.where(...) or a list of these"
 
 
-@pickled_in("_plan.selection")
 @dataclasses.dataclass(frozen=True)
 class Where:
     predicate: Callable[[str, jax.ShapeDtypeStruct], bool]

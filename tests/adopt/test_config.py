@@ -300,7 +300,7 @@ def test_each_way_to_turn_an_option_off(off):
     keys = ["skip_above", "skip_ratio", "skip_sigma", "max_change", "spike_ratio"]
     config = dict.fromkeys(keys, off) | {"algorithm": "stabilize", "monitor": "off"}
     tx = oc.from_config(config, optax.sgd(1.0))
-    assert tx.init(f32(0))[0] == optax.EmptyState()
+    assert tx.init(f32(0)).monitor_state is None
     close(run(tx, f32(1, 2, 3, 4, 5, 6, 900), f32(0)[0])[0], [-1, -2, -3, -4, -5, -6, -900])
 
 

@@ -1,4 +1,4 @@
-"""How the guard looks into a program, on each JAX and on one that no longer lets it."""
+"""How the guard looks into a program on each JAX."""
 
 import pathlib
 import sys
@@ -10,7 +10,6 @@ import pytest
 
 import optaxclip as oc
 from helpers import NAN, close, f32, run
-from optaxclip._compat import versions
 
 STEPS = [f32(3, 4), f32(NAN, 1), f32(0, 2), f32(6, 8), f32(0, 4)]
 
@@ -25,31 +24,14 @@ def branches_on_the_updates(tx):
     return (7,) in [x.aval.shape for x in outputs]
 
 
-def assert_right():
+@pytest.mark.usefixtures("standard_promotion")
+def test_this_jax_needs_no_branch():
+    assert not branches_on_the_updates(make())
     unit = jnp.array([1, 2]) / 5**0.5  # The direction of both windows' means.
     updates, _ = run(make(), STEPS)
     close(updates, [[0, 0], [0, 0], unit, [0, 0], 1.5 * unit])
     slope = jax.grad(lambda limit: run(make(limit), STEPS)[0].sum())(1.0)
     close(slope, 2.5 * 3 / 5**0.5)
-
-
-@pytest.mark.usefixtures("standard_promotion")
-def test_this_jax_needs_no_branch():
-    assert not branches_on_the_updates(make())
-    assert_right()
-
-
-@pytest.mark.usefixtures("standard_promotion")
-@pytest.mark.parametrize("change", ["removed", "other arguments", "other results"])
-def test_a_change_in_jax_costs_a_branch_and_nothing_else(change, monkeypatch):
-    monkeypatch.setattr(versions, "NEEDS_EDITOR", False)
-    if change == "removed":
-        monkeypatch.delattr(jax.stages.Traced, "closure_convert", raising=False)
-    else:
-        changed = (lambda self, new: None) if change == "other arguments" else lambda self: (1,) * 3
-        monkeypatch.setattr(jax.stages.Traced, "closure_convert", changed, raising=False)
-    assert branches_on_the_updates(make())
-    assert_right()
 
 
 def test_only_the_editor_uses_jax_extend():

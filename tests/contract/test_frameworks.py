@@ -125,7 +125,7 @@ def test_equinox_with_callable_masks_and_integer_parameters():
 
 
 @pytest.mark.parametrize(
-    "tx", [oc.clip_by_global_norm(1.0), oc.monitor(), oc.with_clipping(optax.adam(0.1), None)]
+    "tx", [oc.clip_by_global_norm(1.0), oc.stabilize(optax.adam(0.1), per="kernel", accumulate=2)]
 )
 def test_a_raw_nnx_checkpoint_has_a_report_but_no_metrics(tx, through_orbax):
     optimizer = nnx.Optimizer(model := nnx.Linear(2, 2, rngs=nnx.Rngs(0)), tx, wrt=nnx.Param)

@@ -51,6 +51,9 @@ KINDS = {
     "stabilize_rewinding": oc.stabilize(optax.trace(0.5), brake=True, rewind=2),
     "logging": oc.with_logging(oc.clip_by_global_norm(1.0)),
 }
+# The steps, whose saved states are of format 1 and need `upgrade_state`. The others open unchanged.
+MIGRATED = ["step", "accumulate", "ratio", "weighted", "excluding", "stabilize", "monitored"]
+MIGRATED += ["braked", "stabilize_braked", "rewinding", "stabilize_rewinding"]
 REPORTERS = KINDS | {
     "per_example": oc.clip_per_example(1.0, per="flows_*"),
     "shared_name": optax.chain(KINDS["step"], KINDS["step"]),
@@ -72,11 +75,6 @@ def advance(tx, steps, state=None):
 def exports():
     plots = {f"plot.{name}": getattr(oc.plot, name) for name in oc.plot.__all__}
     return {name: getattr(oc, name) for name in oc.__all__} | plots
-
-
-def selectors():
-    """Option values that a config, pickled beside a state, may hold."""
-    return {"optional": oc.optional("a"), "labels": oc.labels("a"), "where": oc.where(max)}
 
 
 def shape_of(export):
@@ -116,7 +114,6 @@ def main(version):
         "metrics": {kind: metric_keys(kind) for kind in REPORTERS},
     }
     save(DATA / f"interface/{version}.json", f"{json.dumps(interface, indent=1)}\n".encode())
-    save(DATA / f"interface/{version}.pickle", pickle.dumps(exports() | selectors(), 4))
 
 
 if __name__ == "__main__":

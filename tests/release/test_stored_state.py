@@ -10,9 +10,10 @@ import pytest
 
 import optaxclip as oc
 from helpers import DATA, NAN, close, f32, once, run, same_bits
-from released import KINDS, advance, tree_at
+from released import KINDS, MIGRATED, advance, tree_at
 
-each_kind = pytest.mark.parametrize("kind", KINDS)
+each_kind = pytest.mark.parametrize("kind", [x for x in KINDS if x not in MIGRATED])
+each_step = pytest.mark.parametrize("kind", MIGRATED)
 
 
 def assert_resumes(tx, state, saved):
@@ -47,6 +48,39 @@ def test_a_new_pickle_names_the_same_modules(kind):
 
     saved = modules((DATA / f"states/{kind}.pickle").read_bytes())
     assert saved and modules(pickle.dumps(KINDS[kind].init(tree_at(1)))) == saved
+
+
+@each_step
+def test_a_pickled_step_is_refused_until_it_is_upgraded(kind):
+    tx, saved = KINDS[kind], pickle.loads((DATA / f"states/{kind}.pickle").read_bytes())
+    with pytest.raises(ValueError, match=r"0\.3\.0.*oc\.upgrade_state\(state, tx\.init"):
+        advance(tx, range(6, 11), saved["state"])
+    state = oc.upgrade_state(saved["state"], fresh := tx.init(tree_at(1)))
+    assert_resumes(tx, state, saved)
+    assert oc.report(saved["state"]) == oc.report(state)
+    same_bits(oc.upgrade_state(jax.tree.leaves(saved["state"]), fresh), state)
+    same_bits(oc.upgrade_state(saved["state"], jax.eval_shape(tx.init, tree_at(1))), state)
+    same_bits(pickle.loads(pickle.dumps(state)), state)
+
+
+@each_step
+def test_a_steps_flax_bytes_upgrade_and_report_as_its_pickle_does(kind):
+    serialization = pytest.importorskip("flax.serialization")
+    path, fresh = DATA / f"states/{kind}.msgpack", KINDS[kind].init(tree_at(1))
+    saved = serialization.msgpack_restore(path.read_bytes())["state"]
+    expected = oc.upgrade_state(
+        pickle.loads(path.with_suffix(".pickle").read_bytes())["state"], fresh
+    )
+    same_bits(oc.upgrade_state(saved, fresh), expected)
+    assert oc.report(saved) == oc.report(expected)
+
+
+def test_an_old_step_upgrades_under_jit_and_has_no_metrics_before():
+    saved = pickle.loads((DATA / "states/weighted.pickle").read_bytes())["state"]
+    fresh = KINDS["weighted"].init(tree_at(1))
+    same_bits(jax.jit(oc.upgrade_state)(saved, fresh), oc.upgrade_state(saved, fresh))
+    with pytest.raises(TypeError, match="upgrade_state"):
+        oc.metrics(saved)
 
 
 @pytest.mark.slow

@@ -129,7 +129,7 @@ class Scanned(nnx.Module):
         )
 
 
-def test_nnx_with_a_manager_and_its_names_found_again(tmp_path):
+def test_nnx_with_a_manager_keeps_its_names(tmp_path):
     optimizer = nnx_run(model := Scanned(), brake=True, stacked="layers", accumulate=2)
     model.layers.kernel[...] *= NAN
     items = {"model": nnx.state(model), "optimizer": nnx.state(optimizer)}
@@ -142,10 +142,13 @@ def test_nnx_with_a_manager_and_its_names_found_again(tmp_path):
 
 
 @pytest.mark.slow
-def test_nnx_names_that_cannot_be_found_again_are_numbers(tmp_path):
-    optimizer = nnx_run(Scanned(), monitor=oc.monitor({"z": "layers", "a": "head"}))
-    found = oc.report(save(tmp_path / "saved", nnx.state(optimizer)))
-    assert found.suspects == ("group 0",) and "lacks the groups' names" in str(found)
+def test_nnx_keeps_a_steps_own_names_and_numbers_a_bare_monitors(tmp_path):
+    monitor = oc.monitor({"z": "layers", "a": "head"})
+    optimizer = nnx_run(model := Scanned(), monitor=monitor, name="mine")
+    assert oc.report(save(tmp_path / "step", nnx.state(optimizer))) == oc.report(optimizer)
+    assert oc.report(optimizer).suspects == ("a",)
+    bare = nnx.Optimizer(model, monitor, wrt=nnx.Param)
+    assert "lacks the groups' names" in str(oc.report(save(tmp_path / "bare", nnx.state(bare))))
 
 
 def test_equinox(tmp_path, shell):
@@ -176,14 +179,12 @@ def test_in_a_process_that_lacks_the_mesh_and_then_the_data(tmp_path):
     assert (done.returncode, done.stderr.count("\n")) == (2, 1) and "is broken" in done.stderr
 
 
-@either
-def test_large_arrays_are_read_one_at_a_time(tmp_path, monkeypatch, suffix):
+def test_orbaxs_large_arrays_are_read_one_at_a_time(tmp_path, monkeypatch):
     size = 2**20
     monkeypatch.setattr(checkpoints, "_BATCH", size)
-    monkeypatch.setattr(flax.serialization, "MAX_CHUNK_SIZE", size - 4)
     params = {f"w{index}": np.ones(size // 4, "f4") for index in range(32)}
     params["w17"][-1] = INF
-    path = save(tmp_path / f"saved{suffix}", {"params": params, "state": oc.monitor().init(params)})
+    path = save(tmp_path / "saved", {"params": params, "state": oc.monitor().init(params)})
     seen, held, look = [], [], checkpoints.is_finite
 
     def spy(array):
@@ -222,7 +223,10 @@ def test_what_cannot_be_read_gets_one_line(tmp_path, shell, monkeypatch):
     (tmp_path / "index/_METADATA").unlink()
     refused("index", "broken or incomplete")
 
-    for module, name in (("orbax.checkpoint", "whole_data"), ("msgpack", "whole.msgpack")):
+    for module, name in (
+        ("orbax.checkpoint", "whole_data"),
+        ("flax.serialization", "whole.msgpack"),
+    ):
         monkeypatch.setitem(sys.modules, module, None)
         refused(name, "optaxclip[checkpoints]")
 

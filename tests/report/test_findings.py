@@ -93,14 +93,14 @@ def test_a_loss_that_is_fine(loss):
 def test_a_rate_that_jumps_late_in_the_run(monitor):
     adam = optax.adam(lambda step: jnp.where(step < 400, 1e-3, 1e3))
     found = report(stabilized(monitor, adam), levels(1, 2000), ONE)
-    assert brief(found) == [("rate", 400)] and found.last_good_call == 399
+    call, before = (400, 399) if monitor is JOURNAL else (None, None)
+    assert brief(found) == [("rate", call)] and found.last_good_call == before
     assert re.search(r"is too high. Try 0.000[12] times", found.findings[0])  # The cap is 0.15.
 
 
-@either
-def test_a_rate_that_was_too_high(monitor):
+def test_a_rate_that_was_too_high():
     adam = optax.adam(lambda step: jnp.where(step < 1000, 1.0, 1e-3))
-    (finding,) = report(stabilized(monitor, adam), levels(1, 1100), ONE).findings
+    (finding,) = report(stabilized(JOURNAL, adam), levels(1, 1100), ONE).findings
     assert finding.kind == "rate" and "was too high" in finding
 
 
@@ -153,7 +153,8 @@ def test_a_nan_weight_is_named_by_the_weights_or_by_a_journal(journal):
     params, state = descend(tx, spoiled(PARAMS, NAN), tx.init(PARAMS))
     for given in ((params, state), state if journal else {"params": params, "opt_state": state}):
         found = oc.report(given)
-        assert brief(found) == [("weights", 0), ("stuck", 0)] and "float16" not in str(found)
+        kinds = ["weights", "stuck"] if journal else ["weights", "nonfinite", "stuck"]
+        assert brief(found) == [(kind, 0) for kind in kinds] and "float16" not in str(found)
         assert found.suspects == ("blocks/0/up/bias",)
     assert ("pass them to oc.report" in str(oc.report(state))) is not journal
 
@@ -217,20 +218,18 @@ def test_norms_that_come_back_have_not_diverged():
     assert "diverg" not in text and "stabilize" not in text and "learning rate" not in text
 
 
-@either
 @pytest.mark.parametrize(("every", "kinds"), [(20, ["recurring"]), (5, [])])
-def test_rare_high_norms_matter_only_if_the_clip_removes_them(monitor, every, kinds):
+def test_rare_high_norms_matter_only_if_the_clip_removes_them(every, kinds):
     norms = levels(1, 1000)
     norms["s"][7::every] *= 80
-    found = report(stabilized(monitor), norms, ONE)
+    found = report(stabilized(JOURNAL), norms, ONE)
     assert [x.kind for x in found.findings] == kinds and "skip_ratio" not in str(found)
 
 
-@either
-def test_a_clip_that_lets_no_high_norm_become_ordinary(monitor):
+def test_a_clip_that_lets_no_high_norm_become_ordinary():
     norms = levels(1, 1000)
     norms["s"][3::4] *= 80
-    tx = oc.with_clipping(optax.sgd(1e-4), oc.clip_by_median(), monitor=monitor)
+    tx = oc.with_clipping(optax.sgd(1e-4), oc.clip_by_median(), monitor=JOURNAL)
     assert brief(report(tx, norms, ONE)) == [("recurring", None)]
 
 
@@ -318,8 +317,7 @@ def test_a_tree_with_no_state_of_ours_is_refused():
 
 @pytest.mark.slow
 @pytest.mark.parametrize("centred", [True, False])
-@pytest.mark.parametrize("monitor", [True, oc.monitor(journal=True)], ids=["plain", "journal"])
-def test_the_eight_schools_in_numpyro_are_healthy(centred, monitor):
+def test_the_eight_schools_in_numpyro_are_healthy(centred):
     import numpyro
     from numpyro import distributions, infer
 
@@ -334,7 +332,7 @@ def test_the_eight_schools_in_numpyro_are_healthy(centred, monitor):
             seen = distributions.Normal(own if centred else mean + spread * own, errors)
             numpyro.sample("seen", seen, obs=f32(28, 8, -3, 7, -1, 1, 18, 12))
 
-    tx = oc.stabilize(optax.adam(0.02), monitor=monitor)
+    tx = oc.stabilize(optax.adam(0.02), monitor=oc.monitor(journal=True))
     svi = infer.SVI(model, infer.autoguide.AutoNormal(model), tx, infer.Trace_ELBO())
     fit = jax.jit(lambda state: jax.lax.scan(lambda x, _: svi.update(x), state, length=2000)[0])
     assert [oc.report(fit(svi.init(jax.random.key(seed)))).findings for seed in range(16)] == [

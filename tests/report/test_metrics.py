@@ -7,7 +7,9 @@ import pytest
 import optaxclip as oc
 from helpers import NAN, close, f32, once, run
 from optaxclip._report.metrics import parse
-from optaxclip._report.readings import KINDS, read
+from optaxclip._report.parts import find
+from optaxclip._report.readings import read
+from optaxclip._stored.kinds import KINDS
 
 
 def test_fields():
@@ -74,7 +76,7 @@ def test_keys_read_back_as_the_readings_that_they_came_from():
     tx = oc.with_clipping(optax.sgd(1.0), optax.chain(*clippers), accumulate=2)
     grads = {"norm_10": f32(1), "norm_after": f32(2), "norm_2": f32(3), "limit": f32(4)}
     _, state = run(tx, [grads] * 2, grads)
-    readings = {reading.name: reading for reading in read(state)}
+    readings = {reading.name: reading for reading in read(find(state))}
     assert list(readings) == ["skip", "g/unit", "clip", "clip_1"]
     assert readings["clip"].groups == ["norm_2", "norm_10", "norm_after", "_rest"]
     close(readings["clip"].fields["norm_before"], [0.03, 0.01, 0.02, 0.04])
@@ -136,10 +138,10 @@ def test_on_the_host_one_fetch_brings_the_figures_and_not_the_optimizer(monkeypa
 
 
 def test_a_marker_is_a_field_of_its_own_kind_only():
-    kinds = {x: kind for x, kind in KINDS.items() if x is not optax.MultiStepsState}  # Our twin.
-    for state, kind in kinds.items():
-        assert [other for other in kinds if kind.marker in other._fields] == [state]
-        assert kind.wraps in (None, *state._fields)
+    for kind in KINDS.values():
+        marked = [state for state in KINDS if kind.marker in state._fields]
+        assert {KINDS[state] for state in marked} == {kind}
+        assert any(kind.wraps in (None, *state._fields) for state in marked)
 
 
 @pytest.mark.parametrize("read", [oc.metrics, jax.jit(oc.metrics)])
@@ -157,7 +159,8 @@ def test_sums_of_counters_stop_at_the_largest_int32(read):
     updates, state = tx.update(f32(4), state)
     assert updates == 2 and f"{most:,}" in str(oc.report(state))
     state = oc.with_clipping(optax.sgd(1.0), 1.0, accumulate=2).init(f32(4))
-    figures = read(near_the_end(state, "skipped_steps", "consecutive_skips"))
+    counts = "skipped_steps", "consecutive_skips", "dropped_batches", "consecutive_drops"
+    figures = read(near_the_end(state, *counts))
     assert figures["skip/skipped_steps"] == figures["skip/consecutive"] == most
 
 

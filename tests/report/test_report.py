@@ -45,7 +45,7 @@ def test_the_earliest_nan_comes_first():
     norms = calm()
     norms[10, 0], norms[11:] = NAN, NAN
     report = of(WATCH, {"s": norms})
-    assert report.suspects[0] == "s/0" and len(report.suspects) == 4
+    assert report.suspects == ("s/0",)
     assert "At call 10," in report.findings[0] and "in 30 of 40 calls" in report.findings[0]
 
 

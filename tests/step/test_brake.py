@@ -202,9 +202,10 @@ def test_the_cap_sees_the_braked_update():
         close(oc.metrics(state)["update/norm_before"], loss / 50)
 
 
+@pytest.mark.parametrize("build", [oc.stabilize, optax.inject_hyperparams(oc.stabilize)])
 @pytest.mark.parametrize(("given", "limit"), [({}, 2), ({"max_change": 0.005}, 0.5)])
-def test_it_loosens_only_the_default_cap(given, limit):
-    tx = oc.stabilize(optax.sgd(1.0), brake=True, **given)
+def test_it_loosens_only_the_default_cap(build, given, limit):
+    tx = build(optax.sgd(1.0), brake=True, **given)
     close(norm64(once(tx, f32(3, 4), f32(60, 80), value=1e9)[0]), limit)
 
 
@@ -212,7 +213,7 @@ def test_it_loosens_only_the_default_cap(given, limit):
 @pytest.mark.parametrize(
     "build",
     [
-        lambda **x: oc.stabilize(optax.adamw(0.1), stacked="stack", max_change=0.005, **x),
+        lambda **x: oc.stabilize(optax.adamw(0.1), max_change=0.005, **x),
         slow(lambda **x: oc.with_clipping(optax.adamw(0.1), 1.0, accumulate=2, **x)),
         slow(lambda **x: oc.with_clipping(optax.sgd(0.1, 0.9), oc.clip(0.5), **x)),
     ],
@@ -221,7 +222,7 @@ def test_where_it_does_not_bind_it_changes_no_bit(build):
     grads, losses = gradients(12), jnp.full(12, 1e3)
     plain, braked = (run(build(brake=x), grads, PARAMS, value=losses) for x in (False, True))
     same_bits(braked[0], plain[0])
-    same_bits(oc.upgrade_state(braked[1], plain[1]), plain[1])
+    same_bits(braked[1].opt_state, plain[1].opt_state)
 
 
 def test_a_window_of_scaled_micro_batches_brakes_as_one_batch():
@@ -350,3 +351,33 @@ def test_it_stores_one_copy_of_the_updates(build):
     shapes = {f"layer_{i}": (512, 512) for i in range(4)}
     step = lowered_step(build(optax.adamw(1e-3), brake=True), shapes, value=1.0).compile()
     assert step.memory_analysis().temp_size_in_bytes < 1.05 * 4 * 4 * 512**2
+
+
+def test_the_wrapper_follows_the_formula_in_a_chain():
+    rng = np.random.default_rng(0)
+    grads, losses = np.float32(rng.normal(size=(40, 3))), np.float32(rng.lognormal(size=40))
+    tx = optax.chain(optax.clip(1.0), oc.brake(optax.sgd(2.0), 0.3))
+    steps, model = -2 * np.clip(f64(grads), -1, 1), Brake(0.3)
+    expected = [x * model.factor(x @ x / 2, loss) for x, loss in zip(steps, losses, strict=True)]
+    close(run(tx, grads, value=losses)[0], np.array(expected), rtol=1e-4)
+
+
+def test_the_wrapper_brakes_as_the_step_does_and_shares_its_state():
+    options = {"exclude": "b", "typical_loss": 0.5}
+    step = oc.with_clipping(
+        optax.adam(1.0), oc.clip_by_global_norm(None, stacked="stack"), brake=True, **options
+    )
+    wrapper = oc.brake(optax.adam(1.0), stacked="stack", **options)
+    (ours, state), (theirs, expected) = (run(tx, gradients(12)) for tx in (wrapper, step))
+    close(ours, theirs)
+    close(oc.metrics(state), oc.metrics(expected, fields=["factor", "risk"]))
+    same_bits(oc.upgrade_state(state, step.init(PARAMS)).brake_state, state.brake_state)
+    same_bits(oc.upgrade_state(state, optax.adam(1.0).init(PARAMS)), state.opt_state)
+    assert oc.report(state).findings[0].kind == "rate"
+
+
+def test_the_wrapper_names_its_own_arguments():
+    with pytest.raises(ValueError, match="`share` must be a share of the loss"):
+        oc.brake(optax.sgd(1.0), 2.0)
+    with pytest.raises(TypeError, match=r"value=loss.*typical_loss"):
+        once(oc.brake(optax.sgd(1.0)), f32(1))

@@ -13,6 +13,11 @@ from regression import CLIP, W
 pytestmark = pytest.mark.usefixtures("standard_promotion")
 
 
+def protected(state):
+    window = state.accumulator_state
+    return state.opt_state, state.clip_state, window and (window.mini_step, window.acc_grads)
+
+
 @pytest.mark.parametrize("accumulate", [slow(1), 3])
 @pytest.mark.parametrize("dtype", [jnp.float32, slow(jnp.bfloat16)])
 @pytest.mark.parametrize("wrap", [jax.jit, lambda f: f], ids=["jit", "eager"])
@@ -20,11 +25,11 @@ def test_a_nan_reaches_nothing(accumulate, dtype, wrap):
     tx = oc.with_clipping(optax.adamw(0.1, weight_decay=0.5), oc.autoclip(), accumulate=accumulate)
     good, update = list(random_like((6, 3), dtype=dtype)), wrap(tx.update)
     _, state = run(tx, good[:4], W)
-    kept = jax.tree.leaves(state[1].inner_state)
+    kept = protected(state)
     for streak in range(1, 8 if wrap is jax.jit else 3):
         updates, state = update(good[0].at[1].set([NAN, INF][streak % 2]), state, W)
         same_bits(updates, jnp.zeros(3))
-        same_bits(jax.tree.leaves(state[1].inner_state), kept)
+        same_bits(protected(state), kept)
         report = oc.metrics(state)
         assert [report[f"skip/{x}"] for x in ("skipped", "skipped_steps", "consecutive")] == [
             1,
@@ -115,7 +120,7 @@ def test_poison_that_passes_the_clipper_is_refused(clipper, grads):
     tx, params = oc.with_clipping(optax.adam(0.1), clipper), list(f32(1, NAN))
     updates, state = run(tx, [list(f32(*grads))], params)
     same_bits(updates, [f32(0), f32(0)])
-    same_bits(state[1].inner_state, tx.init(params)[1].inner_state)
+    same_bits(protected(state), protected(tx.init(params)))
     report = oc.metrics(state)
     assert (report["skip/skipped_steps"], report["skip/nonfinite"]) == (1, 0)
     close(report["skip/norm"], np.hypot(*grads))

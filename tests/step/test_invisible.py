@@ -90,9 +90,7 @@ def numbers(tree):
 
 
 def assert_same_run(actual, expected):
-    """`actual` ends in the optimizer's state."""
-    (params, *state), (wanted, *wanted_state) = numbers(actual), numbers(expected)
-    close([params, *state[len(state) - len(wanted_state) :]], [wanted, *wanted_state], 1e-3, 1e-5)
+    close(numbers((actual[0], actual[1].opt_state)), numbers(expected), 1e-3, 1e-5)
 
 
 def unguarded(optimizer, steps=GOOD):

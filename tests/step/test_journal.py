@@ -8,7 +8,7 @@ import pytest
 
 import optaxclip as oc
 from helpers import INF, NAN, close, f32, lowered_step, needs_fused_sums, once, run, same_bits, slow
-from optaxclip._step.journal import TRACKS, Event, JournalState
+from optaxclip._step.journal import TRACKS, Event
 
 WATCH = oc.monitor(journal=True, stacked="s")
 
@@ -53,7 +53,7 @@ def test_the_course_holds_the_mean_of_each_stretch(calls, width):
 def test_a_step_tells_it_what_the_clip_and_the_cap_did(accumulate):
     tx = oc.stabilize(optax.sgd(1.0), monitor=WATCH, accumulate=accumulate)
     norms = np.repeat(np.float32([[0.1], [0.1], [8.0]]), accumulate, axis=0)
-    state = run(tx, {"s": 10 * norms}, {"s": f32(100)})[1][0]
+    state = run(tx, {"s": 10 * norms}, {"s": f32(100)})[1].journal_state
     close(track(state, "clip_before"), [1, 1, 80])
     close(track(state, "clip_after"), [1, 1, 2])
     close(np.exp(track(state, "step")), [0.5] * 3)
@@ -82,7 +82,7 @@ def test_spoiled_weights_a_lost_update_and_a_rewind():
     assert events(run(WATCH, ones, {"s": f32(1, -INF)})[1]) == [(Event.WEIGHTS, 0, 8, [1])]
     sgd = optax.sgd(lambda step: jnp.where(step == 2, NAN, 0.1))
     tx = oc.with_clipping(sgd, 1.0, rewind=True, monitor=True)
-    state = run(tx, ones, {"s": f32(1, 1)}, rewind=np.arange(8) == 6)[1][0]
+    state = run(tx, ones, {"s": f32(1, 1)}, rewind=np.arange(8) == 6)[1].journal_state
     assert events(state) == [(Event.UPDATE, 2, 1, []), (Event.REWIND, 6, 1, [])]
     assert state.event_sizes[0] == 6
 
@@ -90,7 +90,7 @@ def test_spoiled_weights_a_lost_update_and_a_rewind():
 def test_it_is_in_the_default_monitor_of_a_step_with_brake_or_rewind_only():
     def has_one(**options):
         state = jax.eval_shape(oc.stabilize(optax.sgd(1.0), **options).init, f32(1))
-        return isinstance(state[0], JournalState)
+        return state.journal_state is not None
 
     assert has_one(brake=True) and has_one(rewind=True)
     assert not (has_one() or has_one(brake=True, monitor=oc.monitor()))

@@ -1,4 +1,4 @@
-"""`monitor`, alone and in the step. What `report` makes of it is in tests/inspect."""
+"""`monitor`, alone and in the step. What `report` makes of it is in tests/report."""
 
 import functools
 
@@ -63,7 +63,7 @@ def test_a_step_is_the_same_bit_for_bit_with_it(accumulate):
     )
     # JAX 0.7 compiles the clipper's sums another way beside the monitor's, and rounds them so.
     same = same_bits if jax.__version_info__ >= (0, 8) else functools.partial(close, atol=1e-7)
-    same((watched[0], watched[1][1]), (plain[0], plain[1][1]))
+    same((watched[0], oc.upgrade_state(watched[1], plain[1])), plain)
 
 
 def test_metrics():
@@ -95,7 +95,7 @@ def test_the_monitor_of_stabilize_follows_its_stacks_and_specs():
     grads["s"] = grads["s"].at[1, 7].set(NAN)
     state = on_shards(lambda g: once(tx, g, g)[1], P(None, "x"), P())(grads)
     assert oc.report(state).suspects == ("s/1",)
-    close(state[0].latest_norm[0], norm64(grads["s"][0]))
+    close(state.monitor_state.latest_norm[0], norm64(grads["s"][0]))
     assert not any(key.startswith("monitor") for key in oc.metrics(state))
 
 

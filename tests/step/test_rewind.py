@@ -332,12 +332,21 @@ def test_mistakes_in_a_call_name_the_fix():
         plain.update(START, state, START)
     with pytest.raises(ValueError, match=r"it has no rewind.*upgrade_state"):
         CLIPPED.update(START, plain.init(START), START)
-    with pytest.raises(ValueError, match="its good point lacks b"):
+    with pytest.raises(ValueError, match="its snapshot lacks b"):
         CLIPPED.update(START, clipped(ADAM, rewind=True, exclude="b").init(START), START)
-    with pytest.warns(UserWarning, match="Build it with rewind=True"):
+    with pytest.raises(ValueError, match="Build it with rewind=True"):
         plain.update(START, plain.init(START), START, rewind=True)
     with pytest.warns(UserWarning, match="Did you mean `rewind=`"):
         CLIPPED.update(START, state, START, rewnd=True)
+
+
+def test_an_optimizer_that_takes_the_keyword_gets_it():
+    echo = optax.GradientTransformationExtraArgs(
+        optax.init_empty_state, lambda grads, state, params, rewind: (grads + rewind, state)
+    )
+    close(run(oc.with_clipping(echo, None), f32(0, 0), rewind=at(2, 1))[0], [0, 1])
+    *_, records = train(oc.with_clipping(CLIPPED, None), bowl, START, np.ones(9), rewind=at(9, 5))
+    assert rewinds(records) == [5]
 
 
 @pytest.mark.parametrize(

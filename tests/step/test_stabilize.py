@@ -129,6 +129,13 @@ def test_errors_name_the_fix():
         for value in (0, -1.0, NAN):
             with pytest.raises(ValueError, match=f"`{option}`.*None"):
                 oc.stabilize(optax.sgd(1.0), **{option: value})
+    with pytest.raises(ValueError, match="`max_change` must be one of 'auto'"):
+        oc.stabilize(optax.sgd(1.0), max_change="default")
+
+
+def test_a_config_may_spell_the_default_cap():
+    tx = oc.from_config({"algorithm": "stabilize", "max_change": "Auto"}, optax.sgd(1.0))
+    close(once(tx, f32(3, 4), f32(60, 80))[0], [-0.3, -0.4])
 
 
 def test_a_keyword_that_the_optimizer_names_reaches_it_without_a_warning():

@@ -1,6 +1,7 @@
 """NaNs and what comes of them: spoiled arrays, skipped steps and rewinds."""
 
 from collections.abc import Iterator
+from typing import Any
 
 import numpy as np
 
@@ -10,10 +11,12 @@ from optaxclip._report.findings.norms import rose_before
 from optaxclip._report.findings.run import (
     ENOUGH,
     GO_BACK,
+    Clipper,
+    Guard,
     Harm,
+    Monitor,
     Note,
     Occurrence,
-    Part,
     Run,
     counted,
     number,
@@ -83,8 +86,8 @@ def _unless_all(run: Run, groups: list[str]) -> list[str]:
 def gradients(run: Run) -> Iterator[Note]:
     for m in run.monitors:
         events = m.journal.of(Event.LOSS, Event.GRADIENT) if m.journal else []
-        notes, first = [], m["first_nonfinite"]
-        if (first >= 0).any() and not _is_an_effect(run, m, call := int(first[first >= 0].min())):
+        notes, first = [], m.state.first_nonfinite
+        if (first >= 0).any() and not _is_an_effect(m, call := int(first[first >= 0].min())):
             in_loss = any(x.call == call and x.kind is Event.LOSS for x in events)
             notes.append(_first_nan(run, m, call, in_loss))
             events = [x for x in events if x.call != call]
@@ -96,26 +99,21 @@ def gradients(run: Run) -> Iterator[Note]:
         yield from sorted(notes, key=lambda note: note.call or 0)
 
 
-def _is_an_effect(run: Run, m: Part, call: int) -> bool:
+def _is_an_effect(m: Monitor, call: int) -> bool:
     """Of spoiled weights, say, so that the layers which it reached tell nothing."""
-    if not m.journal:  # A guard lets no gradient spoil the weights.
-        return bool(run.guards and run.arrays.weights) and _has_lasted(m, call)
-    during = [x for x in m.journal.events if x.call <= call < x.call + x.length]
+    events = m.journal.events if m.journal else []
+    during = [x for x in events if x.call <= call < x.call + x.length]
     return any(x.call < call or x.kind in (Event.WEIGHTS, Event.REWIND) for x in during)
 
 
-def _has_lasted(m: Part, call: int) -> bool:
-    return m.count("spoiled") >= m.count("calls") - call
-
-
-def _is_final(run: Run, m: Part, event: Occurrence) -> bool:
+def _is_final(run: Run, m: Monitor, event: Occurrence) -> bool:
     goes_on = m.journal is not None and m.journal.goes_on(event)
     return goes_on and event.length >= (ENOUGH if run.guards else 2)
 
 
-def _blame(m: Part, spoiled: np.ndarray, in_loss: bool) -> tuple[list[str], list[str]]:
+def _blame(m: Monitor, spoiled: Any, in_loss: bool) -> tuple[list[str], list[str]]:
     """The suspects, and a line on how far it spread."""
-    sound = m.where(~spoiled & (m["last_nonzero"] >= 0))
+    sound = m.where(~spoiled & (m.state.last_nonzero >= 0))
     hit = likeliest_first(m.where(spoiled), sound)
     if in_loss:
         return [], ["The loss was not finite either, so it began in the batch or the forward pass."]
@@ -125,18 +123,15 @@ def _blame(m: Part, spoiled: np.ndarray, in_loss: bool) -> tuple[list[str], list
     return hit, [f"It was also in {abridge(hit[1:], 2)}.", spread] if len(hit) > 1 else []
 
 
-def _first_nan(run: Run, m: Part, call: int, in_loss: bool) -> Note:
-    first, calls = m["first_nonfinite"], m.count("calls")
+def _first_nan(run: Run, m: Monitor, call: int, in_loss: bool) -> Note:
+    first, calls = m.state.first_nonfinite, m.calls
     hit, spread = _blame(m, first == call, in_loss)
     evidence = [f"At call {call}, the gradient had its first NaN or Inf{within(hit[:1])}.", *spread]
-    later = sorted(m.where(first > call), key=lambda group: m.of(group, "first_nonfinite"))
-    if later and hit and not m.journal:
-        evidence.append(f"From call {m.of(later[0], 'first_nonfinite')}, one came{within(later)}.")
-        hit += later
-    still = not np.isfinite(m["latest_norm"]).all()
-    share = f"{m.count('spoiled'):,} of {counted(calls, 'call')}"
+    still = not np.isfinite(m.state.latest_norm).all()
+    share = f"{m.nonfinite_calls:,} of {counted(calls, 'call')}"
     evidence.append(f"In all, a NaN or Inf came in {share}{', the latest among them' * still}.")
-    final = still and _has_lasted(m, call) and (calls - call >= ENOUGH or not run.guards)
+    has_lasted = still and m.nonfinite_calls >= calls - call
+    final = has_lasted and (calls - call >= ENOUGH or not run.guards)
     advice = [_LOOK]
     by_norms, by_loss = rose_before(m, call), in_loss and m.journal and ran_away(m.journal)
     if final and (by_norms or by_loss):
@@ -146,7 +141,7 @@ def _first_nan(run: Run, m: Part, call: int, in_loss: bool) -> Note:
     return Note("nonfinite", Harm.LOST if final else Harm.PASSED, evidence, advice, call, hit)
 
 
-def _later_nan(run: Run, m: Part, event: Occurrence) -> Note:
+def _later_nan(run: Run, m: Monitor, event: Occurrence) -> Note:
     if event.hit.any():
         hit, spread = _blame(m, event.hit, event.kind is Event.LOSS)
         evidence = [f"{_when(event)}, the gradient had a NaN or Inf{within(hit[:1])}.", *spread]
@@ -179,25 +174,24 @@ def clipped(run: Run) -> Iterator[Note]:
         "Unless nonfinite='zero' stopped it, it reached the weights. Wrap the optimizer in "
         "oc.stabilize, and resume from an earlier checkpoint with oc.upgrade_state."
     )
-    for c in () if any(m.count("spoiled") for m in run.monitors) else run.clippers:
+    for c in () if any(m.nonfinite_calls for m in run.monitors) else run.clippers:
         yield from _met(c, f"`{c.name}` met a NaN or Inf in the gradient", advice)
 
 
-def _met(c: Part, what: str, advice: str) -> Iterator[Note]:
-    if most := int((counts := c["nonfinite_steps"]).max()):
+def _met(c: Clipper, what: str, advice: str) -> Iterator[Note]:
+    if most := int((counts := c.state.nonfinite_steps).max()):
         hit = likeliest_first(c.where(counts == most), c.where(counts < most))
         hit += c.where((counts > 0) & (counts < most))
-        evidence = f"On {most:,} of {counted(c.count('steps'), 'step')}, {what}{within(hit)}."
+        evidence = f"On {most:,} of {counted(c.steps, 'step')}, {what}{within(hit)}."
         yield Note("nonfinite", Harm.PASSED, [evidence], [advice], None, hit)
 
 
-def _stuck_since(run: Run, g: Part) -> int | None:
+def _stuck_since(run: Run, g: Guard) -> int | None:
     """With accumulation, a skipped step stands for its whole window."""
-    if g.count("consecutive") < ENOUGH:
+    if g.dropped_in_a_row + g.skipped_in_a_row < ENOUGH:
         return None
-    dropped = g.count("dropped_last")
-    refused = g.count("consecutive") - dropped
-    calls = dropped + (refused and g.count("micro_step") + round(refused * run.calls_per_step()))
+    in_windows = round(g.skipped_in_a_row * g.calls / max(g.windows, 1))
+    calls = g.dropped_in_a_row + (in_windows and g.accumulated + in_windows)
     return max(run.calls - calls, 0)
 
 
@@ -207,55 +201,53 @@ def _stuck_from(run: Run) -> int | None:
 
 
 def skips(run: Run) -> Iterator[Note]:
-    spoiled = max(m.count("spoiled") for m in run.monitors) if run.sees_all else None
+    nonfinite = max(m.nonfinite_calls for m in run.monitors) if run.sees_all else None
     for g in run.guards:
-        calls, dropped, skipped = map(g.count, ("calls", "dropped", "skipped_steps"))
-        refused, steps, since = skipped - dropped, g.count("steps"), _stuck_since(run, g)
-        counts = []
-        if refused:
-            counts.append(f"{refused:,} of {counted(refused + steps, 'step')}")
-        if dropped:
-            counts.append(f"{dropped:,} of {counted(calls, 'micro-batch')}")
+        since, counts = _stuck_since(run, g), []
+        if g.skipped:
+            counts.append(f"{g.skipped:,} of {counted(g.windows, 'step')}")
+        if g.dropped:
+            counts.append(f"{g.dropped:,} of {counted(g.calls, 'micro-batch')}")
         evidence = [f"The guard `{g.name}` skipped {' and '.join(counts)}."]
-        most = (2 * dropped > calls or refused > steps) and calls >= ENOUGH
+        most = (2 * g.dropped > g.calls or g.skipped > g.steps) and g.calls >= ENOUGH
         if since is not None or most:
-            row = f"The last {g.count('consecutive'):,} were skipped in a row, since call {since}"
+            streak = g.dropped_in_a_row + g.skipped_in_a_row
+            row = f"The last {streak:,} were skipped in a row, since call {since}"
             row = "That is most of them" if since is None else row
             evidence.append(f"{row}, so the run is not training as it should.")
             harm = Harm.LASTING if since is None else Harm.LOST
-            yield Note("stuck", harm, evidence, _why_stuck(run, g, spoiled), since)
-        elif skipped > (spoiled or 0) + _explained(run, g):
-            yield Note("nonfinite", Harm.PASSED, evidence, [_causes(g, spoiled)])
+            yield Note("stuck", harm, evidence, _why_stuck(run, g, nonfinite), since)
+        elif g.skipped + g.dropped > (nonfinite or 0) + _explained(run, g):
+            yield Note("nonfinite", Harm.PASSED, evidence, [_causes(g, nonfinite)])
 
 
-def _explained(run: Run, g: Part) -> float:
+def _explained(run: Run, g: Guard) -> float:
     """Skips of finite gradients that other findings tell of, or that were asked for."""
-    went_back = any(rewind.count("count") for rewind in run.each("rewind"))
-    if went_back or (run.sees_all and (run.journal or g.count("judges"))):
+    went_back = any(rewind.rewinds for rewind in run.rewinds)
+    if went_back or (run.sees_all and (run.journal or g.state.history is not None)):
         return np.inf
-    return sum(int(cap["nonfinite_steps"].max()) for cap in run.caps)
+    return sum(int(cap.state.nonfinite_steps.max()) for cap in run.caps)
 
 
-def _causes(g: Part, spoiled: int | None) -> str:
+def _causes(g: Guard, nonfinite: int | None) -> str:
     causes = "the loss, the loss scale, skip= and its limits (skip_above)"
-    if spoiled is None:
+    if nonfinite is None:
         return f"Look for a NaN gradient, and check {causes}."
-    return f"{g.count('skipped_steps') - spoiled:,} had a finite gradient: check {causes}."
+    return f"{g.skipped + g.dropped - nonfinite:,} had a finite gradient: check {causes}."
 
 
-def _why_stuck(run: Run, g: Part, spoiled: int | None) -> list[str]:
+def _why_stuck(run: Run, g: Guard, nonfinite: int | None) -> list[str]:
     """Only what no other finding says."""
-    if _has_spoiled_arrays(run) or any(x.count("stuck") for x in run.each("rewind")):
+    if _has_spoiled_arrays(run) or any(rewind.is_stuck(np) for rewind in run.rewinds):
         return []
-    norm = g["norm"][0]
-    if np.isfinite(norm) and (spoiled or 0) < g.count("skipped_steps"):
+    if np.isfinite(g.norm) and (nonfinite or 0) < g.skipped + g.dropped:
         if run.journal and run.journal.of(Event.LOSS, Event.UPDATE):
             return [GO_BACK]
-        return [f"The latest gradient had a norm of {number(norm)}.", _causes(g, spoiled)]
+        return [f"The latest gradient had a norm of {number(g.norm)}.", _causes(g, nonfinite)]
     advice = ["The weights may hold a NaN. To know, pass them to oc.report as well."]
     if run.arrays.saw_weights or run.journal:
         advice = ["If you scale the loss for float16, lower that scale."]
-    if g.count("steps"):
+    if g.steps:
         advice.append(
             "If every batch gives a NaN at these weights, resume from an earlier checkpoint: at a "
             "lower learning rate, or with rewind=True through oc.upgrade_state."
@@ -264,12 +256,12 @@ def _why_stuck(run: Run, g: Part, spoiled: int | None) -> list[str]:
 
 
 def rewinds(run: Run) -> Iterator[Note]:
-    for r in run.each("rewind"):
-        count, stuck, pace = r.count("count"), r.count("stuck"), r["pace"][0]
+    for r in run.rewinds:
+        count, stuck, pace = int(r.rewinds), r.is_stuck(np), float(r.pace)
         if not (count or stuck):
             continue
-        late = max(run.calls - r.count("calls"), 0)  # If it joined a running job.
-        left, resumed = (r.count(key) + late for key in ("left_call", "resumed_call"))
+        late = max(run.calls - int(r.watched_calls), 0)  # If it joined a running job.
+        left, resumed = int(r.left_call) + late, int(r.resumed_call) + late
         evidence, advice = ["The run has not gone back, since no call was good enough to keep."], []
         if count:
             times = "once," if count == 1 else f"{count:,} times, last"

@@ -1,6 +1,7 @@
 """What the gradient's norms show: spikes, a lasting shift, and dead groups."""
 
 from collections.abc import Iterator
+from typing import Any
 
 import numpy as np
 
@@ -9,8 +10,8 @@ from optaxclip._report.findings.run import (
     ENOUGH,
     Harm,
     Journal,
+    Monitor,
     Note,
-    Part,
     Run,
     counted,
     number,
@@ -24,37 +25,33 @@ _MOST_SPIKES = 4  # That get findings. The largest do.
 _ROUNDING = 1e-7  # Of the largest usual norm. A gradient that is zero in theory stays below it.
 _JUMP, _GROWN = 10, 1000  # Times the norms before: at once, and by any path.
 _STAYED = 20  # Calls.
-_SELDOM = 0.25  # A clipper that cuts a smaller share of steps cuts only unusual ones.
 _LONG = 100  # Calls with a zero gradient, after which a group that once had one is dead.
 
 
-def _bars(run: Run, m: Part) -> np.ndarray:
-    """For each group. Without a journal, a clipper that follows the norms counts the high ones."""
-    if m.journal:
-        high = m.journal.high_calls
-    else:
-        adaptive = (c for c in run.clippers if "recent" in c.figures)
-        cut = [c["clip_rate"] * c["rated_steps"] * (c["clip_rate"] < _SELDOM) for c in adaptive]
-        high = np.full(len(m.groups), max(map(np.max, cut), default=0))
-    return np.where(_is_real(m), spike_bar(high, m["calls"], np), np.inf)
+def _bars(m: Monitor) -> np.ndarray:
+    """For each group. Only a journal counts the high norms that raise it."""
+    bars = spike_bar(m.journal.state.high_calls, m.calls, np) if m.journal else SPIKE
+    return np.where(_is_real(m), bars, np.inf)
 
 
-def _is_real(m: Part) -> np.ndarray:
-    return m["usual_norm"] > _ROUNDING * m["usual_norm"].max()
+def _is_real(m: Monitor) -> Any:
+    return m.state.usual_norm > _ROUNDING * m.state.usual_norm.max()
 
 
-def _stayed(m: Part) -> np.ndarray:
-    """By group: whether its worst rise has become the usual."""
-    factors = m["spike_factor"]
-    then = m["spike_norm"] / np.maximum(factors, 1)
-    old = m.count("calls") - m["spike_call"] >= _STAYED
-    return old & (factors >= _JUMP) & (m["usual_norm"] >= then * np.maximum(_JUMP, factors / _JUMP))
+def _stayed(m: Monitor) -> Any:
+    """By group: whether its worst rise has become the usual, and so was no spike."""
+    factors = m.state.spike_factor
+    then = m.state.spike_norm / np.maximum(factors, 1)
+    old = m.calls - m.state.spike_call >= _STAYED
+    return (
+        old & (factors >= _JUMP) & (m.state.usual_norm >= then * np.maximum(_JUMP, factors / _JUMP))
+    )
 
 
 def spikes(run: Run) -> Iterator[Note]:
     """The largest first. One must also stand out for most of the groups that it hit."""
     for m in run.monitors:
-        bars, told = _bars(run, m), list[int]()
+        bars, told = _bars(m), list[int]()
         found = _rises(m, bars)
         for call in sorted(found, key=lambda call: -found[call].max()):
             stands_out = found[call].max() >= np.median(bars[found[call] >= SPIKE])
@@ -64,9 +61,14 @@ def spikes(run: Run) -> Iterator[Note]:
                     break
 
 
-def _rises(m: Part, bars: np.ndarray) -> dict[int, np.ndarray]:
+def _rises(m: Monitor, bars: np.ndarray) -> dict[int, np.ndarray]:
     """By call, each group's factor. Of all but a group's worst, only the size is known."""
-    factors, calls, real, stayed = m["spike_factor"], m["spike_call"], np.isfinite(bars), _stayed(m)
+    factors, calls, real, stayed = (
+        m.state.spike_factor,
+        m.state.spike_call,
+        np.isfinite(bars),
+        _stayed(m),
+    )
     worst = calls[(factors >= bars) & ~stayed].tolist()
     found = {call: (calls == call) * factors * real for call in worst}
     for event in m.journal.of(Event.SPIKE) if m.journal else ():
@@ -77,10 +79,10 @@ def _rises(m: Part, bars: np.ndarray) -> dict[int, np.ndarray]:
     return found
 
 
-def _spike(run: Run, m: Part, call: int, factors: np.ndarray, real: np.ndarray) -> Note:
-    hit, has_source = source_of_spike(m.groups, factors, real & (m["usual_calls"] > 0))
+def _spike(run: Run, m: Monitor, call: int, factors: np.ndarray, real: np.ndarray) -> Note:
+    hit, has_source = source_of_spike(m.groups, factors, real & (m.state.usual_calls > 0))
     if has_source:
-        factor = number(factors[m.groups.index(hit[0])])
+        factor = number(factors[m.row(hit[0])])
         evidence = [
             f"At call {call}, the gradient spiked{within(hit[:1])}: its norm was {factor} times "
             "the usual."
@@ -93,7 +95,7 @@ def _spike(run: Run, m: Part, call: int, factors: np.ndarray, real: np.ndarray) 
             f"At call {call}, the gradient spiked in all layers, to {factor} times the usual."
         ]
     advice = ["Inspect that batch."]
-    if not (run.clippers or any(guard.count("skipped_steps") for guard in run.guards)):
+    if not (run.clippers or any(guard.skipped + guard.dropped for guard in run.guards)):
         advice.append(
             "Unless something else clips, wrap the optimizer in oc.stabilize, and resume with "
             "oc.upgrade_state."
@@ -101,15 +103,15 @@ def _spike(run: Run, m: Part, call: int, factors: np.ndarray, real: np.ndarray) 
     return Note("spike", Harm.PASSED, evidence, advice, call, hit)
 
 
-def rose_before(m: Part, call: int) -> bool:
+def rose_before(m: Monitor, call: int) -> bool:
     """Whether a spike came just before that call, or a vast one at any time before."""
-    lead = call - m["spike_call"]
-    rose = m["spike_factor"] >= np.where(lead <= ENOUGH, SPIKE, _GROWN**2)
+    lead = call - m.state.spike_call
+    rose = m.state.spike_factor >= np.where(lead <= ENOUGH, SPIKE, _GROWN**2)
     return bool((rose & (lead > 0)).any()) or _has_grown(m)
 
 
-def _has_grown(m: Part) -> bool:
-    return bool(m["usual_norm"].max() > _GROWN * m["calmest"][0] > 0)
+def _has_grown(m: Monitor) -> bool:
+    return bool(m.state.usual_norm.max() > _GROWN * m.state.calmest_norm > 0)
 
 
 def shifts(run: Run) -> Iterator[Note]:
@@ -117,10 +119,10 @@ def shifts(run: Run) -> Iterator[Note]:
         if not (rise := _shift_in_course(m.journal) if m.journal else _shift_in_groups(m)):
             continue
         call, before, now = rise
-        groups = [m.groups[m["usual_norm"].argmax()]]
+        groups = [m.groups[m.state.usual_norm.argmax()]]
         if call is not None:
-            rose = (m["spike_factor"] >= _JUMP) & (abs(m["spike_call"] - call) <= _STAYED)
-            calm = m.where(_is_real(m) & (m["spike_factor"] < _JUMP))
+            rose = (m.state.spike_factor >= _JUMP) & (abs(m.state.spike_call - call) <= _STAYED)
+            calm = m.where(_is_real(m) & (m.state.spike_factor < _JUMP))
             groups = likeliest_first(m.where(rose), calm) if calm else []
         when = "has grown" if call is None else f"rose at about call {call}, and has stayed"
         evidence = f"The usual norm{within(groups)} {when}: from {number(before)} to {number(now)}."
@@ -130,16 +132,16 @@ def shifts(run: Run) -> Iterator[Note]:
         yield Note("shift", Harm.LASTING, [evidence], [advice], call, groups)
 
 
-_Rise = tuple[int | None, float, float] | None  # The call of a jump, and the norms then and now.
+_Rise = tuple[int | None, Any, Any] | None  # The call of a jump, and the norms then and now.
 
 
-def _shift_in_groups(m: Part) -> _Rise:
-    """Norms that start near zero may settle far higher within the first calls."""
-    top = m["usual_norm"].argmax()
-    now, call, peak = (m[field][top] for field in ("usual_norm", "spike_call", "spike_norm"))
+def _shift_in_groups(m: Monitor) -> _Rise:
+    """What a monitor shows by itself. Norms that start near zero may settle far higher at first."""
+    state, top = m.state, m.state.usual_norm.argmax()
+    now, call, peak = state.usual_norm[top], int(state.spike_call[top]), state.spike_norm[top]
     if _stayed(m)[top] and now < _JUMP * peak:
-        return (int(call), peak / m["spike_factor"][top], now) if call >= _STAYED else None
-    return (None, m["calmest"][0], now) if _has_grown(m) else None
+        return (call, peak / state.spike_factor[top], now) if call >= _STAYED else None
+    return (None, state.calmest_norm, now) if _has_grown(m) else None
 
 
 def _shift_in_course(journal: Journal) -> _Rise:
@@ -170,11 +172,11 @@ def dead(run: Run) -> Iterator[Note]:
         "and resume with oc.upgrade_state."
     ]
     for m in run.monitors:
-        calls = m.count("calls")
-        silent = calls - (m["last_nonzero"].astype(np.int64) + 1)
+        calls = m.calls
+        silent = calls - (m.state.last_nonzero.astype(np.int64) + 1)
         if (is_dead := silent >= max(ENOUGH, min(calls / 2, _LONG))).any():
             hit = likeliest_first(m.where(is_dead), m.where(~is_dead), wholly=True)
-            start = m.of(hit[0], "last_nonzero") + 1
+            start = int(m.state.last_nonzero[m.row(hit[0])]) + 1
             when = f"since call {start}" if start else f"at all {counted(calls, 'call')}"
             evidence = [f"The gradient has been zero {when}{within(hit)}."]
             yield Note("dead", Harm.LASTING, evidence, advice, start, hit)

@@ -1,15 +1,19 @@
-"""One run's figures, as the checks read them, and the form of what they find."""
+"""One run's states, with NumPy arrays and no axis of runs, and the form of what is found there."""
 
 import enum
-import itertools
 from collections.abc import Callable, Sequence
-from typing import Any, Literal, NamedTuple
+from typing import Any, Generic, Literal, NamedTuple, TypeVar
 
 import numpy as np
 
+from optaxclip._clip import clip_state
+from optaxclip._clip.clip_state import ClipState
+from optaxclip._report import parts
 from optaxclip._report.arrays import Arrays
-from optaxclip._report.readings import Reading, Role
-from optaxclip._step.journal import EVENTS, LOGGED, TRACKS, Event, bin_width
+from optaxclip._step.brake import BrakeState
+from optaxclip._step.journal import LOGGED, TRACKS, Event, JournalState, bin_width
+from optaxclip._step.monitor import MonitorState
+from optaxclip._step.rewind_state import RewindState
 from optaxclip._tree.paths import abridge
 
 ENOUGH = 10  # Calls, before a share of them or a stretch of them means anything.
@@ -48,27 +52,6 @@ class Note(NamedTuple):
     groups: Sequence[str] = ()
 
 
-class Part:
-    """One run's figures of a reading: arrays by group, under the names of its fields."""
-
-    def __init__(self, reading: Reading, figures: dict[str, np.ndarray]):
-        self.role, self.name, self.groups = reading.role, reading.name, reading.groups
-        self.figures, self.is_cap = figures, reading.is_cap(figures.get("limit", 1))
-        self.journal: Journal | None = None  # Of a monitor.
-
-    def __getitem__(self, field: str) -> np.ndarray:
-        return self.figures[field]
-
-    def count(self, field: str) -> int:
-        return int(self[field][0])
-
-    def where(self, mask: np.ndarray) -> list[str]:
-        return [self.groups[index] for index in np.flatnonzero(mask)]
-
-    def of(self, group: str, field: str) -> Any:
-        return self[field][self.groups.index(group)].item()
-
-
 class Occurrence(NamedTuple):
     kind: Event
     call: int
@@ -86,15 +69,13 @@ class Track(NamedTuple):
 
 
 class Journal:
-    def __init__(self, part: Part, calls: int):
-        self._part, self.calls, self.width = part, calls, bin_width(max(calls - 1, 0))
-        columns = (part[f"event_{x}"].tolist() for x in ("kinds", "calls", "lengths", "sizes"))
-        rows = zip(*columns, part["event_groups"].reshape(EVENTS, -1), strict=True)
+    def __init__(self, state: JournalState, calls: int):
+        self.state, self.calls, self.width = state, calls, bin_width(max(calls - 1, 0))
+        columns = state.event_kinds, state.event_calls, state.event_lengths, state.event_sizes
+        rows = zip(*(x.tolist() for x in columns), state.event_groups, strict=True)
         self.events = [Occurrence(Event(kind), *rest) for kind, *rest in rows if kind][::-1]
-        self.high_calls = part["high_calls"]
         self.norms, self.losses = (  # The latest, newest first.
-            part[field][:filled].astype(float)
-            for field, filled in zip(("recent", "losses"), part["filled"], strict=True)
+            np.array(row[:filled], float) for row, filled in zip(*state.latest, strict=True)
         )
 
     def of(self, *kinds: Event) -> list[Occurrence]:
@@ -104,33 +85,81 @@ class Journal:
         return event.call + event.length >= self.calls
 
     def track(self, name: str) -> Track:
-        means, counts = (
-            self._part[field].reshape(len(TRACKS), -1)[TRACKS.index(name)]
-            for field in ("course_means", "course_counts")
-        )
+        counts = np.asarray(self.state.course_counts[row := TRACKS.index(name)])
         (bins,) = np.nonzero(counts)
-        values = means[bins].astype(float)
+        values = np.array(self.state.course_means[row, bins], float)
         return Track(bins * self.width, np.exp(values) if name in LOGGED else values, counts[bins])
 
 
+S = TypeVar("S")
+
+
+class Grouped(Generic[S]):
+    """A state that has a row for each group."""
+
+    def __init__(self, name: str, state: S):
+        self.name, self.state, self.groups = name, state, clip_state.group_names(state)
+
+    def where(self, mask: Any) -> list[str]:
+        return [self.groups[index] for index in np.flatnonzero(mask)]
+
+    def row(self, group: str) -> int:
+        return self.groups.index(group)
+
+
+class Clipper(Grouped[ClipState]):
+    @property
+    def steps(self) -> int:
+        return int(
+            clip_state.add_counts(self.state.finite_steps, self.state.nonfinite_steps, np)[0]
+        )
+
+
+class Monitor(Grouped[MonitorState]):
+    def __init__(self, name: str, state: MonitorState, journal: JournalState | None):
+        super().__init__(name, state)
+        self.calls, self.nonfinite_calls = int(state.calls_seen), int(state.spoiled_calls)
+        self.keeps_journal = journal is not None  # One is stale until its monitor's first call.
+        self.journal = Journal(journal, self.calls) if journal and self.calls else None
+
+
+class Guard:
+    """Its counts, in which a dropped micro-batch stands apart from a skipped step."""
+
+    def __init__(self, name: str, part: parts.Guard):
+        self.name, self.state, window = name, part.state, part.window
+        self.norm, self.windows = part.metrics(np)["norm"], int(part.state.steps_seen)
+        self.calls = int(window.batches_seen) if window else self.windows
+        self.skipped, self.skipped_in_a_row = (
+            int(self.state.skipped_steps),
+            int(self.state.consecutive_skips),
+        )
+        self.steps = self.windows - self.skipped
+        self.dropped, self.dropped_in_a_row, self.accumulated = (
+            map(int, (window.dropped_batches, window.consecutive_drops, window.mini_step))
+            if window
+            else (0, 0, 0)
+        )
+
+
 class Run:
-    def __init__(self, parts: list[Part], arrays: Arrays):
-        self.parts, self.arrays = parts, arrays
-        for journal, monitor in itertools.pairwise(parts):
-            if journal.role == "journal" and (calls := monitor.count("calls")):
-                monitor.journal = Journal(journal, calls)
-        self.monitors, self.guards = self.each("monitor"), self.each("guard")
-        self.caps = [part for part in self.each("clipper") if part.is_cap]
-        self.clippers = [part for part in self.each("clipper") if not part.is_cap]
+    def __init__(self, found: dict[str, parts.Part], arrays: Arrays):
+        def each(kind: type) -> list[tuple[str, Any]]:
+            return [(name, part) for name, part in found.items() if type(part) is kind]
+
+        self.arrays = arrays
+        self.monitors = [Monitor(name, *part) for name, part in each(parts.Monitor)]
+        self.guards = [Guard(name, part) for name, part in each(parts.Guard)]
+        self.clippers = [Clipper(name, part.state) for name, part in each(parts.Clipper)]
+        self.caps = [Clipper(name, part.state) for name, part in each(parts.Cap)]
+        self.brakes: list[BrakeState] = [part for _, part in each(BrakeState)]
+        self.rewinds: list[RewindState] = [part for _, part in each(RewindState)]
         self.journal = next((x.journal for x in self.monitors if x.journal), None)
-        self.watched = max((x.count("calls") for x in self.monitors), default=None)
-        self.guarded = max((x.count("calls") for x in self.guards), default=None)
-        stepped = max((x.count("steps") for x in self.each("clipper")), default=0)
+        self.watched = max((x.calls for x in self.monitors), default=None)
+        self.guarded = max((x.calls for x in self.guards), default=None)
+        stepped = max((x.steps for x in self.clippers + self.caps), default=0)
         # The clock by which calls are numbered.
         self.calls = next(x for x in (self.watched, self.guarded, stepped) if x is not None)
-
-    def each(self, role: Role) -> list[Part]:
-        return [part for part in self.parts if part.role == role]
 
     @property
     def sees_all(self) -> bool:
@@ -140,11 +169,8 @@ class Run:
     @property
     def has_infinite_weights(self) -> bool:
         """As far as a cap's own norm of them tells."""
-        return any(not np.isfinite(x.figures.get("weight_norm", 0)).all() for x in self.caps)
-
-    def calls_per_step(self) -> float:
-        guard = self.guards[0] if self.guards else None
-        return guard.count("calls") / max(guard.count("windows"), 1) if guard else 1
+        rules = (cap.state.rule_state for cap in self.caps)
+        return any(x and not np.isfinite(x.weight_norm).all() for x in rules)
 
 
 def number(value: float, digits: int = 3) -> str:

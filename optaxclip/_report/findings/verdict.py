@@ -4,7 +4,7 @@ import numpy as np
 
 from optaxclip._report.findings import broken, limits, loss, norms
 from optaxclip._report.findings.run import ENOUGH, Harm, Note, Run, counted
-from optaxclip._report.revival import UNNAMED
+from optaxclip._report.parts import UNNAMED
 from optaxclip._step.journal import Event
 
 # Of findings that do equal harm and begin together, causes come before their effects.
@@ -71,7 +71,7 @@ def blind_spots(run: Run) -> list[str]:
             "numbers only those.\n"
             "It joined late, or it sits behind the guard and should go in front."
         )
-    elif not run.each("journal"):
+    elif not any(m.keeps_journal for m in run.monitors):
         spots.append(
             "Without a journal, this state cannot tell whether the loss rose, and forgets events.\n"
             "A step with brake or rewind keeps one, and so does oc.monitor(journal=True)."
@@ -80,7 +80,8 @@ def blind_spots(run: Run) -> list[str]:
         spots.append(
             "The journal holds no loss, so cannot tell if it rose. Pass update value=loss."
         )
-    if any(x.startswith(UNNAMED) for part in run.parts for x in part.groups):
+    groups = [x.groups for x in run.monitors] + [x.groups for x in run.clippers]
+    if any(x.startswith(UNNAMED) for own in groups for x in own):
         spots.append(
             "This checkpoint lacks the groups' names, so they are numbered in their natural order."
             "\nFor the names, restore it into a new optimizer, and report on that."

@@ -1,6 +1,6 @@
-"""A good point: one copy of the weights, and one of the optimizer's floats."""
+"""A snapshot: one copy of the weights, and one of the optimizer's floats."""
 
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -9,10 +9,10 @@ from optaxclip._clip import clip_state
 from optaxclip._clip.clip_state import ClipState
 from optaxclip._clip.windows import Window
 from optaxclip._compat import versions, xla
-from optaxclip._compat.stored import pickled_in
-from optaxclip._step.conditional import update_if
+from optaxclip._step.conditional import run_if
 from optaxclip._step.journal import JournalState
 from optaxclip._step.monitor import MonitorState
+from optaxclip._step.rewind_state import Snapshot
 from optaxclip._tree import mesh
 from optaxclip._tree.floats import cast_like, is_inexact, widen
 from optaxclip._tree.paths import Path, flatten, is_hole, show
@@ -21,24 +21,14 @@ from optaxclip._tree.plan import Plan
 _FAR = 16  # Times a leaf's largest weight. One update from nearer errs by a millionth of that.
 
 
-@pickled_in("_step.point")
-class Point(NamedTuple):
-    """Both are shaped like their originals, so `optax.tree_map_params` can shard them."""
-
-    kept_weights: Any
-    kept_state: Any  # Without the names of its fields, which `optax.tree.get` would find twice.
-
-
-def blank(plan: Plan, params: Any, own: Any) -> Point:
-    """`own` is the optimizer's state, here and below."""
-
+def blank(plan: Plan, params: Any, opt_state: Any) -> Snapshot:
     def zeros(x: Any) -> jax.Array | None:
         return jnp.zeros_like(mesh.not_reduced(x)) if is_inexact(x) else None
 
-    floats = {position: zeros(x) for position, _, x in _floats(own)}
-    leaves, structure = jax.tree.flatten(own, _is_opaque)
+    floats = {position: zeros(x) for position, _, x in _floats(opt_state)}
+    leaves, structure = jax.tree.flatten(opt_state, _is_opaque)
     copies = [x if is_hole(x) else floats.get(position) for position, x in enumerate(leaves)]
-    return Point(
+    return Snapshot(
         jax.tree.map(zeros, plan.only_selected(params)),
         _nameless(jax.tree.unflatten(structure, copies)),
     )
@@ -49,9 +39,9 @@ def _is_opaque(node: Any) -> bool:
     return is_hole(node) or isinstance(node, ClipState | JournalState | MonitorState | Window)
 
 
-def _floats(own: Any) -> list[tuple[int, Path, Any]]:
+def _floats(opt_state: Any) -> list[tuple[int, Path, Any]]:
     """What goes back, with its position and path. Injected hyperparameters are the user's."""
-    entries = enumerate(flatten(own, _is_opaque))
+    entries = enumerate(flatten(opt_state, _is_opaque))
     return [(i, path, x) for i, (path, x) in entries if is_inexact(x) and "hyperparams" not in path]
 
 
@@ -67,35 +57,39 @@ def _nameless(tree: Any) -> Any:
     return jax.tree.map(strip, tree, is_leaf=is_state)
 
 
-def weights(point: Point, plan: Plan) -> list[jax.Array]:
+def weights(snapshot: Snapshot, plan: Plan) -> list[jax.Array]:
     """Those of the plan's leaves."""
-    kept = dict(flatten(point.kept_weights))
+    kept = dict(flatten(snapshot.kept_weights))
     for leaf in plan.chosen:
         if is_hole(kept.get(leaf.path)):
-            raise clip_state.foreign_state(f"its good point lacks {show(leaf.path)}")
+            raise clip_state.foreign_state(f"its snapshot lacks {show(leaf.path)}")
     return [kept[leaf.path] for leaf in plan.chosen]
 
 
-def taken(point: Point, plan: Plan, params: list[jax.Array], own: Any, when: jax.Array) -> Point:
-    """`point`, overwritten if `when`. `params` holds the plan's leaves.
+def taken(
+    snapshot: Snapshot, plan: Plan, params: list[jax.Array], opt_state: Any, when: jax.Array
+) -> Snapshot:
+    """`snapshot`, overwritten if `when`. `params` holds the plan's leaves.
 
     In one move, the weights would wait for the new moments, and XLA would copy the old ones.
     """
     given = {leaf.path: x for leaf, x in zip(plan.chosen, params, strict=True)}
-    leaves = [given.get(path, old) for path, old in flatten(point.kept_weights) if not is_hole(old)]
-    return Point(
-        _overwritten(point.kept_weights, leaves, when),
-        _overwritten(point.kept_state, [x for _, _, x in _floats(own)], when),
+    leaves = [
+        given.get(path, old) for path, old in flatten(snapshot.kept_weights) if not is_hole(old)
+    ]
+    return Snapshot(
+        _overwritten(snapshot.kept_weights, leaves, when),
+        _overwritten(snapshot.kept_state, [x for _, _, x in _floats(opt_state)], when),
     )
 
 
-def restored(point: Point, own: Any, when: jax.Array) -> Any:
-    """`own`, with the point's floats if `when`."""
-    floats = {position: jnp.asarray(x) for position, _, x in _floats(own)}
-    now, kept = list(floats.values()), jax.tree.leaves(point.kept_state)
-    if clip_state.outline(now) != clip_state.outline(kept):
-        raise clip_state.foreign_state("its good point is that of another optimizer")
-    leaves, structure = jax.tree.flatten(own, _is_opaque)
+def restored(snapshot: Snapshot, opt_state: Any, when: jax.Array) -> Any:
+    """`opt_state`, with the snapshot's floats if `when`."""
+    floats = {position: jnp.asarray(x) for position, _, x in _floats(opt_state)}
+    now, kept = list(floats.values()), jax.tree.leaves(snapshot.kept_state)
+    if clip_state.shapes(now) != clip_state.shapes(kept):
+        raise clip_state.foreign_state("its snapshot is that of another optimizer")
+    leaves, structure = jax.tree.flatten(opt_state, _is_opaque)
     for position, x in zip(floats, _overwritten(now, kept, when), strict=True):
         leaves[position] = x
     return jax.tree.unflatten(structure, leaves)
@@ -110,25 +104,25 @@ def _overwritten(tree: Any, leaves: list[Any], when: jax.Array) -> Any:
 
     olds, structure = jax.tree.flatten(tree)
     news = list(map(like, leaves, olds))
-    # Inside shard_map, a blank point does not vary between the devices yet.
+    # Inside shard_map, a blank snapshot does not vary between the devices yet.
     olds = list(map(versions.varying_like, olds, news))
     news = list(map(versions.varying_like, news, olds))
     return jax.tree.unflatten(structure, xla.overwrite(when, news, olds))
 
 
 def flaws(
-    point: Point, plan: Plan, params: list[jax.Array], own: Any, when: jax.Array
+    snapshot: Snapshot, plan: Plan, params: list[jax.Array], opt_state: Any, when: jax.Array
 ) -> tuple[jax.Array, jax.Array]:
-    """On this device, whether a moment is spoiled, and the point far. False unless `when`."""
+    """On this device, whether a moment is not finite, and the snapshot far. False unless `when`."""
 
     def look() -> tuple[jax.Array, jax.Array]:
-        spoiled = _has_spoiled_moments(plan, own)
-        return xla.kept_in_branch(spoiled), _is_far(weights(point, plan), params)
+        nonfinite = _has_nonfinite_moments(plan, opt_state)
+        return xla.kept_in_branch(nonfinite), _is_far(weights(snapshot, plan), params)
 
-    return update_if(when, lambda: (look(), ()), (), branch=True)[0]
+    return run_if(when, lambda: (look(), ()), (), branch=True)[0]
 
 
-def _has_spoiled_moments(plan: Plan, own: Any) -> jax.Array:
+def _has_nonfinite_moments(plan: Plan, opt_state: Any) -> jax.Array:
     """A moment has a weight's path. Other floats, such as a best loss, may be inf."""
     paths = {leaf.path for leaf in plan.chosen}
 
@@ -136,12 +130,12 @@ def _has_spoiled_moments(plan: Plan, own: Any) -> jax.Array:
         named = any(path[start:] in paths for start in range(len(path)))
         return named or (() in paths and jnp.ndim(x) > 0)
 
-    moments = (mesh.not_reduced(x) for _, path, x in _floats(own) if is_moment(path, x))
+    moments = (mesh.not_reduced(x) for _, path, x in _floats(opt_state) if is_moment(path, x))
     return jnp.array([~jnp.isfinite(widen(x).sum()) for x in moments], bool).any()
 
 
 def _is_far(kept: list[jax.Array], params: list[jax.Array]) -> jax.Array:
-    """Whether the update that goes back would round much of the point away."""
+    """Whether the update that goes back would round much of the snapshot away."""
 
     def largest(x: jax.Array) -> jax.Array:
         return abs(widen(x)).max(initial=0)

@@ -1,0 +1,111 @@
+"""What goes into a step: the gradients, and what `update` is told beside them."""
+
+from __future__ import annotations
+
+import difflib
+import inspect
+import warnings
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from optaxclip._clip.measured import Measured
+from optaxclip._step.loss_scale import checked_scale
+from optaxclip._tree import checks, mesh
+from optaxclip._tree.floats import as_float
+from optaxclip._tree.grouping import Options
+from optaxclip._tree.plan import Plan
+
+
+class Batch(NamedTuple):
+    """One call, or the mean of an accumulator's window. Its scalars agree across the devices."""
+
+    plan: Plan  # The leaves that the step watches, as one group.
+    grads: Measured  # Unscaled.
+    params: Any
+    extra: dict[str, Any]  # The keywords that are passed on.
+    loss: jax.Array | None = None
+    weight: Any = 1.0
+    flush: Any = False
+    rewind: Any = False  # Whether to go back to the snapshot.
+    force_skip: Any = False  # Whether to skip it whatever its norm, and keep it out of any history.
+    excused: Any = False  # Whether such a skip was asked for, and so says nothing of the weights.
+
+    @classmethod
+    def of(cls, plan: Plan, grads: Measured, params: Any, extra: dict[str, Any]) -> Batch:
+        """With the loss, if `extra` has one."""
+        batch, value = cls(plan, grads, params, extra), extra.get("value")
+        if isinstance(value, tuple) and len(value) == 2:
+            raise TypeError("`value` must be the scalar loss alone. With has_aux, pass value[0].")
+        if value is None:
+            return batch
+        return batch._replace(loss=batch.agreed(value, "value", "the scalar loss, averaged"))
+
+    @property
+    def norm(self) -> jax.Array:
+        """The gradient's L2 norm. It is finite if and only if the gradient is."""
+        return self.grads.norm(self.plan)
+
+    def agreed(self, value: Any, keyword: str, meaning: str) -> jax.Array:
+        """One number, averaged over the devices that must reach the same decision."""
+        number = as_float(value)
+        if number.size != 1:
+            raise ValueError(f"`{keyword}` must be {meaning}, got shape {number.shape}.")
+        if not checks.is_traced(value):
+            return number.reshape(())
+        leaves, split_over = self.plan.take(self.grads.given), self.plan.mesh_axes
+        number = mesh.pmean(number.reshape(()), mesh.to_agree(number, leaves, split_over))
+        # Without `specs`, the devices may be in loops of their own, and must not wait for others.
+        for axis in mesh.unmarked_axes() if self.plan.has_specs else ():
+            if axis not in split_over:
+                replicas = mesh.is_same_over(axis, self.norm)
+                number = jnp.where(replicas, mesh.pmean(number, (axis,)), number)
+        return number
+
+    def flag(self, value: Any, keyword: str) -> jax.Array:
+        """True if it is on any of the devices."""
+        value = False if value is None else value
+        if not isinstance(value, int) and np.dtype(getattr(value, "dtype", "O")).kind not in "biu":
+            raise TypeError(f"`{keyword}` must be a Python or traced boolean, got {value!r}.")
+        truth = value.astype(bool) if checks.is_traced(value) else np.asarray(value, bool)
+        return self.agreed(truth, keyword, "one boolean") > 0
+
+
+def read_batch(
+    options: Options, weight_by: str | None, updates: Any, params: Any, extra: dict[str, Any]
+) -> Batch:
+    """Unscales the gradients, and takes `skip`, `flush` and the weight out of `extra`."""
+    plan = options.plan(updates)
+    scale, invalid = checked_scale(extra.get("loss_scale"), 1)
+    batch = Batch.of(plan, Measured.of_step(updates, scale, plan.left_out), params, extra)
+    weight = as_float(1)
+    if weight_by is not None:
+        weight = as_float(checks.given_weight(extra.pop(weight_by, None), weight_by))
+        weight = jnp.where(weight >= 0, weight, jnp.inf)
+        weight = batch.agreed(weight, weight_by, "one total weight")
+    skip = batch.flag(extra.pop("skip", None), "skip") | batch.flag(invalid, "loss_scale")
+    skip |= jnp.isinf(weight)
+    flush = batch.flag(extra.pop("flush", None), "flush")
+    return batch._replace(weight=weight, flush=flush, force_skip=skip, excused=skip | (weight == 0))
+
+
+def named_keywords(*transformations: Any) -> set[str]:
+    return {name for tx in transformations for name in inspect.signature(tx.update).parameters}
+
+
+def spell_checker(known: list[str], *inner: Any) -> Callable[[Mapping[str, Any]], None]:
+    """Warns, once, of a keyword that resembles one of `known` and that none of `inner` names."""
+    settled = {*known, "value_fn", *named_keywords(*inner)}
+
+    def check(extra: Mapping[str, Any]) -> None:
+        for given in extra.keys() - settled:
+            word = "value" if given == "loss" else given.lower()
+            for meant in difflib.get_close_matches(word, set(known) - extra.keys(), 1, 0.75):
+                settled.add(given)
+                message = f"The step does not read `{given}=`. Did you mean `{meant}=`?"
+                warnings.warn(message, stacklevel=3)
+
+    return check

@@ -1,0 +1,76 @@
+"""The one state of `with_clipping` and `stabilize`. Its fields are a stored format."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+import optax
+
+from optaxclip._clip import clip_state
+from optaxclip._clip.clip_state import ClipState
+from optaxclip._step.accumulator import AccumulatorState
+from optaxclip._step.brake import BrakeState
+from optaxclip._step.guard import GuardState, SkipState
+from optaxclip._step.info import StepInfo
+from optaxclip._step.journal import JournalState
+from optaxclip._step.monitor import MonitorState
+from optaxclip._step.rewind_state import RewindState
+
+
+class StepState(NamedTuple):
+    """A field for each stage, which is None if that stage is off. No stage holds another.
+
+    Attributes:
+        opt_state: The wrapped optimizer's own state. Only this field is public.
+        clip_state: The clipper's.
+        guard_state: The counts of steps and skips, and the recent norms.
+        accumulator_state: The open window, and the counts of micro-batches.
+        brake_state: The recent risks and losses.
+        cap_state: The cap is a clipper of the updates.
+        rewind_state: The snapshot and the pace.
+        monitor_state: Each group's norms.
+        journal_state: The latest events, and the course of the run.
+        last: What happened at the latest call.
+        stored_names: The names of its stages and their groups as bytes, since some checkpoints,
+            such as NNX's, hold arrays alone.
+    """
+
+    opt_state: optax.OptState
+    clip_state: optax.OptState
+    guard_state: GuardState
+    accumulator_state: AccumulatorState | None
+    brake_state: BrakeState | None
+    cap_state: ClipState | None
+    rewind_state: RewindState | None
+    monitor_state: MonitorState | None
+    journal_state: JournalState | None
+    last: StepInfo
+    stored_names: jax.Array | None
+
+    def noting(self, **facts: Any) -> StepState:
+        """With these fields of `last` set."""
+        return self._replace(last=self.last.noting(**facts))
+
+
+def encode_names(state: StepState) -> np.ndarray:
+    text = json.dumps(list(_names(state)), separators=(",", ":"))
+    return np.frombuffer(text.encode(), np.uint8)
+
+
+def decode_names(stored: Any) -> dict[int, list[str]]:
+    """By the `signature` of a state: its name, and then those of its groups."""
+    text = np.reshape(stored, (-1, np.shape(stored)[-1]))[0].astype(np.uint8).tobytes()
+    return {clip_state.checksum(*names): names for names in json.loads(text)}
+
+
+def _names(tree: Any) -> Iterator[list[str]]:
+    def has_a_name(node: Any) -> bool:
+        return isinstance(node, ClipState | MonitorState | GuardState | SkipState)
+
+    for node in filter(has_a_name, jax.tree.leaves(tree, has_a_name)):
+        yield clip_state.signed_names(node)
+        yield from _names(getattr(node, "inner_state", None))

@@ -1,0 +1,177 @@
+"""The step's state as 0.1.0 to 0.3.0 saved it, and its migration to `StepState`.
+
+It was the tuple `(monitor, guard)`, with a rewind's state as a third:
+
+    monitor  an `EmptyState`, a `MonitorState`, or a `JournalState` around that
+    guard    a `SkipState` around `(clipper, mover)`. With accumulation, a `SkipState` for the
+             micro-batches held an `AccumulateState`, which held that one
+    mover    the optimizer's state, or a tuple that went on with the brake's and the cap's
+
+A chain that ends in `skip_bad_steps` can have the same shape. Reading it as a step does no harm,
+since its parts keep their order.
+"""
+
+import itertools
+from collections.abc import Iterator, Mapping
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+
+from optaxclip._clip.clip_state import ClipState
+from optaxclip._clip.windows import Window
+from optaxclip._step.accumulator import AccumulatorState
+from optaxclip._step.brake import BrakeState
+from optaxclip._step.guard import GuardState, SkipState
+from optaxclip._step.info import StepInfo
+from optaxclip._step.journal import JournalState
+from optaxclip._step.monitor import MonitorState
+from optaxclip._step.rewind_state import RewindState
+from optaxclip._step.state import StepState
+from optaxclip._tree import checks
+from optaxclip._tree.paths import unboxed
+
+RENAMED = {"point": "snapshot", "points": "snapshots"}  # Fields of `RewindState`.
+_NO_LOSS = np.finfo(np.float32).tiny  # The `acc_loss` of a window that had been given none.
+_OPTIONAL = ("journal_state", "brake_state", "rewind_state", "accumulator_state", "monitor_state")
+
+
+class AccumulateState(NamedTuple):
+    """Between windows, `acc_loss` was 1 if a dropped micro-batch had just flushed one."""
+
+    mini_step: Any
+    gradient_step: Any
+    acc_grads: Any
+    acc_loss: Any
+    inner_opt_state: Any
+
+
+class WeightedState(NamedTuple):
+    mini_step: Any
+    gradient_step: Any
+    acc_grads: Any
+    acc_loss: Any
+    inner_opt_state: Any
+    acc_weight: Any
+
+
+Accumulator = AccumulateState | WeightedState
+
+
+def migrate(tree: Any) -> Any:
+    """`tree`, whose states have their types, with a `StepState` for each step of format 1."""
+    return jax.tree.map(lambda x: _step(x) if _is_step(x) else x, tree, is_leaf=_is_step)
+
+
+def _items(node: Any) -> dict[int, Any]:
+    """Of a tuple, which Orbax restores as a list, and Flax and NNX as a dict. Empty for others."""
+    if isinstance(node, Mapping) and all(str(key).isdigit() for key in node):
+        return {int(key): x for key, x in node.items()}
+    return dict(enumerate(node)) if type(node) in (tuple, list) else {}
+
+
+def _is_step(node: Any) -> bool:
+    items = _items(node)
+    if not isinstance(guard := items.get(1), SkipState) or max(items) > 2:
+        return False
+    is_pair = max(_items(guard.inner_state), default=2) < 2
+    return (is_pair or isinstance(guard.inner_state, Accumulator)) and all(
+        isinstance(items.get(index), kind) or not jax.tree.leaves(items.get(index))
+        for index, kind in ((0, MonitorState | JournalState), (2, RewindState))
+    )
+
+
+def _step(node: Any) -> StepState:
+    items = _items(node)
+    monitor, outer, rewind = items.get(0), items[1], items.get(2)
+    window = outer.inner_state if isinstance(outer.inner_state, Accumulator) else None
+    guard = window.inner_opt_state if window else outer
+    clip, mover = map(_items(getattr(guard, "inner_state", None)).get, range(2))
+    journal = monitor if isinstance(monitor, JournalState) else None
+    monitor = journal.monitor_state if journal else monitor
+    opt_state, brake, cap = _split(mover, clip)
+    accumulator, last = _counts(outer, window, guard)
+    return StepState(
+        opt_state=migrate(opt_state),
+        clip_state=clip,
+        guard_state=GuardState(*guard[: len(GuardState._fields)]),
+        accumulator_state=accumulator,
+        brake_state=brake,
+        cap_state=cap,
+        rewind_state=rewind or None,
+        monitor_state=monitor or None,
+        journal_state=journal._replace(monitor_state=None) if journal else None,
+        last=last,
+        stored_names=None,
+    )
+
+
+def _split(mover: Any, clip: Any) -> tuple[Any, BrakeState | None, ClipState | None]:
+    """Only `stabilize` had a cap, and its clipper kept a window."""
+    items = _items(mover)
+    brake = items[1] if isinstance(items.get(1), BrakeState) else None
+    cap = items.get(end := 2 if brake else 1)
+    has_window = isinstance(getattr(clip, "rule_state", None), Window)
+    if has_window and isinstance(cap, ClipState) and max(items) == end:
+        return items.get(0), brake, cap
+    return (items.get(0), brake, None) if brake else (mover, None, None)
+
+
+def _counts(outer: Any, window: Any, guard: Any) -> tuple[AccumulatorState | None, StepInfo]:
+    """Format 1 did not record what the latest call did, so that is worked out from its counters."""
+    xp: Any = jnp if any(map(checks.is_traced, jax.tree.leaves(outer))) else np
+
+    def read(field: Any) -> Any:
+        return xp.asarray(unboxed(field))
+
+    norm, refused = read(outer.last_norm), read(guard.consecutive_skips) > 0
+    accumulator, dropped, closed = None, xp.zeros_like(refused), read(guard.steps_seen) > 0
+    if window:
+        is_open, loss = read(window.mini_step) > 0, read(window.acc_loss)
+        dropped = read(outer.consecutive_skips) > 0
+        closed &= ~is_open & (~dropped | (loss == 1))
+        accumulator = AccumulatorState(
+            **{field: getattr(window, field) for field in AccumulateState._fields[:4]},
+            has_loss=is_open & (loss != _NO_LOSS),
+            acc_weight=getattr(window, "acc_weight", None),
+            batches_seen=outer.steps_seen,
+            dropped_batches=outer.skipped_steps,
+            consecutive_drops=outer.consecutive_skips,
+        )
+    blank = StepInfo(*(xp.zeros(norm.shape, x.dtype) for x in jax.eval_shape(StepInfo.blank)))
+    facts = {"stepped": closed & ~refused, "skipped": closed & refused, "dropped": dropped}
+    return accumulator, blank._replace(grad_norm=norm, **facts)
+
+
+def layouts(tree: Any) -> Iterator[Any]:
+    """`tree` as format 1 held it: with all its steps' stages, and then without some of them."""
+
+    def is_step(node: Any) -> bool:
+        return isinstance(node, StepState)
+
+    def nested(tree: Any, absent: dict[str, Any]) -> Any:
+        def of_step(state: StepState) -> Any:
+            return _nested(state._replace(opt_state=nested(state.opt_state, absent), **absent))
+
+        return jax.tree.map(lambda x: of_step(x) if is_step(x) else x, tree, is_leaf=is_step)
+
+    for count in range(len(_OPTIONAL) + 1):
+        yield from (
+            nested(tree, dict.fromkeys(x)) for x in itertools.combinations(_OPTIONAL, count)
+        )
+
+
+def _nested(state: StepState) -> tuple[Any, ...]:
+    after = [x for x in (state.brake_state, state.cap_state) if x]
+    mover = (state.opt_state, *after) if after else state.opt_state
+    guard = SkipState(*state.guard_state, (state.clip_state, mover))
+    if window := state.accumulator_state:
+        fields, weight = (*window[:4], guard), window.acc_weight
+        inner = AccumulateState(*fields) if weight is None else WeightedState(*fields, weight)
+        guard = guard._replace(history=None, inner_state=inner)
+    monitor: Any = state.monitor_state or optax.EmptyState()
+    if state.journal_state:
+        monitor = state.journal_state._replace(monitor_state=monitor)
+    return monitor, guard, state.rewind_state
