@@ -45,8 +45,8 @@ class Measured:
     @classmethod
     def of_updates(cls, updates: Any, plan: Plan) -> "Measured":
         """An optimizer's updates must be stored to be measured. All readers share that one copy."""
-        stored = [xla.stored_once(x, mesh.is_on_mesh(x)) for x in plan.take(updates)]
-        return cls(plan.put(updates, stored))
+        leaves = plan.take(updates)
+        return cls(plan.put(updates, xla.stored_once(leaves, any(map(mesh.is_on_mesh, leaves)))))
 
     def times(self, factor: jax.Array, plan: Plan) -> "Measured":
         """With the leaves of a plan of one group shortened, and no need to sum them again."""

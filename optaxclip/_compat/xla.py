@@ -17,6 +17,7 @@ from jax import lax
 from optaxclip._compat import versions
 
 T = TypeVar("T")
+TINY = 2**12  # Elements. A leaf below this costs more to compile than to run.
 
 
 def narrow(array: jax.Array, dtype: np.dtype) -> jax.Array:
@@ -87,8 +88,8 @@ def sums_at_scales(
     return lax.platform_dependent(cuda=down_columns, default=separately)
 
 
-def stored_once(leaf: jax.Array, on_mesh: bool) -> jax.Array:
-    """`leaf`, as the one array that all its readers share. Buys a CPU a copy of the updates.
+def stored_once(leaves: list[jax.Array], on_mesh: bool) -> list[jax.Array]:
+    """`leaves`, each as the one array that all its readers share. Buys a CPU a copy of the updates.
 
     To measure an update, that backend stores it. To apply it, it repeats the cheap product with the
     learning rate, and so stores Adam's direction as well. From JAX 0.11.2 a barrier stops that.
@@ -98,12 +99,12 @@ def stored_once(leaf: jax.Array, on_mesh: bool) -> jax.Array:
     def store(x: jax.Array) -> jax.Array:
         if versions.BARRIERS_STORE:
             return lax.optimization_barrier(x)
-        if x.size <= 1 or on_mesh:
+        if x.size < TINY or on_mesh:
             return x
         start = [lax.optimization_barrier(np.uint32(0))] * x.ndim
         return lax.dynamic_update_slice(x, lax.slice(x, [0] * x.ndim, [1] * x.ndim), start)
 
-    return lax.platform_dependent(leaf, cpu=store, default=lambda x: x)
+    return lax.platform_dependent(leaves, cpu=lambda xs: list(map(store, xs)), default=list)
 
 
 @jax.custom_jvp
@@ -158,6 +159,20 @@ def pick_each(pick: Callable[[Any], T], indices: list[np.uint32]) -> list[T]:
     if not indices:
         return []
     return lax.platform_dependent(cpu=unseen, default=lambda: each(indices))
+
+
+def settled(scalars: T) -> T:
+    """`scalars`, worked out once. It buys only compile time, and above all with rewind.
+
+    The CPU backend would copy all the logic behind them into each leaf's kernels, but it cannot see
+    through a conditional.
+    """
+
+    def unseen() -> T:
+        always = lax.optimization_barrier(jnp.array(True))
+        return lax.cond(always, lambda: scalars, lambda: jax.tree.map(jnp.zeros_like, scalars))
+
+    return lax.platform_dependent(cpu=unseen, default=lambda: scalars)
 
 
 def unstack_last(array: jax.Array) -> list[jax.Array]:

@@ -21,10 +21,6 @@ from optaxclip._tree import mesh
 from optaxclip._tree.leaves import Leaf
 from optaxclip._tree.plan import LEFT_OUT, Plan
 
-# Below this many elements, a CPU takes three kernels for a sum. So such leaves are stacked with
-# their like, or 2000 of them would take a third longer to compile.
-_TINY = 2**12
-
 
 class Reduction(NamedTuple):
     """The array axes that a norm runs over, and the mesh axes that split those."""
@@ -79,6 +75,10 @@ class Routing(Protocol):
     @property
     def reductions(self) -> tuple[Reduction, ...]: ...
 
+    @property
+    def filled(self) -> jax.Array | None:
+        """If the pieces are gathered into one table, which of its cells hold any."""
+
     def gather(self, measure: Measure, leaves: Sequence[jax.Array]) -> list[Any]:
         """The leaves' parts, in as few arrays as may be."""
 
@@ -94,6 +94,7 @@ class GroupRouting:
     reductions: tuple[Reduction, ...]
     slots: tuple[Slot, ...]
     count: int
+    filled = None
 
     @classmethod
     def of(cls, plan: Plan) -> "GroupRouting":
@@ -110,15 +111,9 @@ class GroupRouting:
 
     def gather(self, measure: Measure, leaves: Sequence[jax.Array]) -> list[Any]:
         """One array, with a row for each layer of each leaf."""
-        ways = list(zip(self.reductions, (slot.layout for slot in self.slots), strict=True))
-        alike: dict[Any, list[int]] = {}
-        for i, x in enumerate(leaves):
-            joins = x.size < _TINY and not mesh.is_on_mesh(x)
-            alike.setdefault((jax.typeof(x), ways[i]) if joins else i, []).append(i)
-        blocks = [_rows([leaves[i] for i in x], measure, *ways[x[0]]) for x in alike.values()]
-        rows = self.rows
-        order = np.argsort([row for members in alike.values() for i in members for row in rows[i]])
-        return [jax.tree.map(lambda *xs: take(xla.concatenate_to_sum(xs), order), *blocks)]
+        (flat, order), rows = gather_flat(measure, leaves, self.reductions, self.slots), self.rows
+        index = np.argsort([row for leaf in order for row in rows[leaf]])
+        return [jax.tree.map(functools.partial(take, index=index), flat)]
 
     def pool(self, gathered: list[Any], reduce: Callable[[Any], Any]) -> list[Any]:
         groups = [group for slot in self.slots for group in slot.groups]
@@ -151,6 +146,24 @@ class GroupRouting:
             else after
             for slot, after, before in zip(self.slots, new, old, strict=True)
         ]
+
+
+def gather_flat(
+    measure: Measure, leaves: Sequence[jax.Array], over: Sequence[Reduction], slots: Sequence[Slot]
+) -> tuple[Any, list[int]]:
+    """The leaves' parts, flattened and end to end, and the order in which the leaves come there.
+
+    A CPU takes three kernels for a tiny leaf's sum. So those are stacked with their like, or 2000
+    of them would take a third longer to compile.
+    """
+    ways = list(zip(over, (slot.layout for slot in slots), strict=True))
+    alike: dict[Any, list[int]] = {}
+    for i, x in enumerate(leaves):
+        joins = x.size < xla.TINY and not mesh.is_on_mesh(x)
+        alike.setdefault((jax.typeof(x), ways[i]) if joins else i, []).append(i)
+    blocks = [_rows([leaves[i] for i in x], measure, *ways[x[0]]) for x in alike.values()]
+    flat = jax.tree.map(lambda *xs: xla.concatenate_to_sum(xs), *blocks)
+    return flat, list(itertools.chain(*alike.values()))
 
 
 def total(x: jax.Array, over: Reduction) -> jax.Array:
@@ -196,7 +209,7 @@ def take(x: jax.Array, index: Any, fill: float = 0) -> jax.Array:
     return padded.at[index].get(mode="promise_in_bounds", wrap_negative_indices=False)
 
 
-def flatten(part: jax.Array, slot: Slot) -> jax.Array:
+def _flatten(part: jax.Array, slot: Slot) -> jax.Array:
     """By layer, and then by whatever else is left of the leaf's axes. Further axes stay last."""
     first = lax.transpose(part, [*slot.layer_axes, *slot.own_axes, *range(slot.rank, part.ndim)])
     return first.reshape(math.prod(part.shape[: slot.rank]), *part.shape[slot.rank :])
@@ -217,7 +230,7 @@ def _rows(alike: list[jax.Array], measure: Measure, over: Reduction, slot: Slot)
 def _all_layers(part: jax.Array, slot: Slot) -> jax.Array:
     """A part with its layers on axis 0, whole on every device, however it was split."""
     if not (any(slot.split) or (slot.layer_axes and mesh.is_on_mesh(part))):
-        return flatten(part, slot)
+        return _flatten(part, slot)
     local, extra = lax.squeeze(part, slot.own_axes), part.shape[slot.rank :]
     starts = [*map(mesh.offset, local.shape, slot.split), *[0] * len(extra)]
     whole = xla.pad_with_zeros(local, starts, slot.lengths + extra)

@@ -83,8 +83,10 @@ class Form:
         return routing.gather(self._of_leaf, leaves)
 
     @_for_each_shape
-    def _of_leaf(self, x: jax.Array, over: Reduction) -> Any:
+    def _plain(self, x: jax.Array, over: Reduction) -> Any:
         return total(_power(real(xla.apart(x), self.dtype), self.p), over)
+
+    _of_leaf = _plain
 
     def pool(self, rows: Any) -> Any:
         """From several leaves' sums, along axis 1, to those of all their elements."""
@@ -106,10 +108,28 @@ class _AtLeastOne(Form, abc.ABC):
 
         def in_float64() -> list[Any]:
             with versions.enable_x64():
-                return list(map(self._of_float64, routing.gather(self._in_float64, leaves)))
+                gather = (
+                    self._float32_first
+                    if self.p == 2 and routing.filled is not None
+                    else self._wide
+                )
+                return list(map(self._of_float64, gather(leaves, routing)))
 
         fits = self.dtype == np.float32 and self.p <= 7
         return xla.on_cpu(in_float64, directly) if fits else directly()
+
+    def _wide(self, leaves: Sequence[jax.Array], routing: Routing) -> list[Any]:
+        return routing.gather(self._in_float64, leaves)
+
+    def _float32_first(self, leaves: Sequence[jax.Array], routing: Routing) -> list[Any]:
+        """The same for AGC's table. Down columns, float64 takes over twice as long, so it waits
+        for a unit whose float32 sum is near either end of the range, or is zero."""
+        (sums,) = routing.gather(self._plain, leaves)
+        is_sure = (sums > _least_sure(self.dtype)) & (sums < 1 / _least_sure(self.dtype))
+        is_sure = (is_sure | ~jnp.asarray(routing.filled)).all()
+        return lax.cond(
+            is_sure, lambda: [real(sums, "float64")], lambda: self._wide(leaves, routing)
+        )
 
     @_for_each_shape
     def _in_float64(self, x: jax.Array, over: Reduction) -> jax.Array:
@@ -142,10 +162,8 @@ class _ThreeScales(_AtLeastOne):
 
     def norm(self, sums: jax.Array) -> Norm:
         low, middle, high = jnp.unstack(_root(sums, self.p), axis=-1)
-        # In a sum below this, 2**54 times the least float32, flushed terms could matter.
-        least_sure = 2.0 ** (-9 * jnp.finfo(self.dtype).maxexp // 16)
         value = jnp.where(middle < math.inf, middle, high * self._shift)
-        value = jnp.where(sums[..., 1] < least_sure, low * (1 / self._shift), value)
+        value = jnp.where(sums[..., 1] < _least_sure(self.dtype), low * (1 / self._shift), value)
         vast = value == math.inf
         return Norm(jnp.where(vast, high, value), jnp.where(vast, self._shift, jnp.ones_like(high)))
 
@@ -189,6 +207,11 @@ class _ByPeak(_AtLeastOne):
 
     def norm(self, sums: Norm) -> Norm:
         return sums
+
+
+def _least_sure(dtype: np.dtype) -> float:
+    """In a sum below this, 2**54 times the least float32, flushed terms could matter."""
+    return 2.0 ** (-9 * jnp.finfo(dtype).maxexp // 16)
 
 
 def real(x: jax.Array, dtype: Any) -> jax.Array:

@@ -16,6 +16,7 @@ from jax.typing import ArrayLike
 from optaxclip._clip import clip_state
 from optaxclip._clip.clip_state import count_if
 from optaxclip._clip.measured import Measured
+from optaxclip._compat import xla
 from optaxclip._step.batch import Batch
 from optaxclip._tree import checks, mesh
 from optaxclip._tree.floats import as_float, cast_like, is_inexact, widen
@@ -76,13 +77,14 @@ class Accumulator:
             good &= jnp.isfinite(batch.loss)
         weight = jnp.where(good, batch.weight, 0)
         total = before + weight
-        old_share, new_share = (x / jnp.where(total > 0, total, 1) for x in (before, weight))
+        shares = [x / jnp.where(total > 0, total, 1) for x in (before, weight)]
+        good, is_open, old_share, new_share = xla.settled((good, before > 0, *shares))
 
         def fold_in(new: Any, mean: Any) -> Any:
             if mean is None:
                 return new
             # Not mean + share * (new - mean), where the difference can overflow.
-            old = old_share.astype(mean.dtype) * jnp.where(before > 0, mean, 0)
+            old = old_share.astype(mean.dtype) * jnp.where(is_open, mean, 0)
             new = cast_like(mesh.not_reduced(new), mean)
             new = new_share.astype(mean.dtype) * jnp.where(good, new, 0)
             return jnp.where(good, old + new, mean)
@@ -92,7 +94,7 @@ class Accumulator:
         measured = Measured.of_step(batch.plan.copy(grads, given), None, batch.plan.left_out)
         mean = Batch(batch.plan, measured, batch.params, batch.extra, weight=total)
         # A micro-batch without a loss counts as the mean so far, or as the first loss to come.
-        has_loss = state.has_loss & (before > 0)
+        has_loss = state.has_loss & is_open
         loss = jnp.where(has_loss, state.acc_loss, 0)
         if batch.loss is not None:
             loss = jnp.where(

@@ -14,7 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from optaxclip._compat import versions
+from optaxclip._compat import versions, xla
 from optaxclip._tree import checks, mesh
 from optaxclip._tree.floats import cast_like, is_inexact
 
@@ -53,7 +53,7 @@ def run_if(
         news, updates = run() if go else _idle(jax.jit(run), olds)
     # What is selected away may be NaN, which would set off jax_debug_nans.
     elif (program := _Program(run)).is_cheap and not (branch or jax.debug_nans.value):
-        news, updates = _select(go, program, olds)
+        news, updates = _select(xla.settled(go), program, olds)
     else:
         jitted = jax.jit(program.run)
         news, updates = lax.cond(go, jitted, lambda: _idle(jitted, olds))
@@ -111,11 +111,11 @@ def _select(go: jax.Array, program: _Program, state: Any) -> tuple[Any, Any]:
     olds, structure = jax.tree.flatten(state)
 
     def choose(position: int, new: jax.Array) -> jax.Array:
-        return jnp.where(go, new, olds[position])
+        return select(go, new, olds[position])
 
     def or_zero(update: Any) -> Any:
         is_float0 = jax.typeof(update).dtype == jax.dtypes.float0
-        return update if is_float0 else jnp.where(go, update, jnp.zeros_like(update))
+        return update if is_float0 else select(go, update, lax.full_like(update, 0))
 
     inputs = _gate(go, program.inputs)
     if program.editor:
@@ -124,6 +124,11 @@ def _select(go: jax.Array, program: _Program, state: Any) -> tuple[Any, Any]:
         new_state, updates = program.run_on(inputs)
         leaves = [choose(*entry) for entry in enumerate(jax.tree.leaves(new_state))]
     return jax.tree.unflatten(structure, leaves), jax.tree.map(or_zero, updates)
+
+
+def select(when: jax.Array, new: Any, old: Any) -> jax.Array:
+    """`jnp.where` on a scalar. For arrays of one type, that need not be a call to inline."""
+    return (lax.select if jax.typeof(new) == jax.typeof(old) else jnp.where)(when, new, old)
 
 
 def _gate(go: jax.Array, tree: Any) -> Any:

@@ -21,6 +21,8 @@ from jax.typing import ArrayLike
 from optaxclip._clip import windows
 from optaxclip._clip.clip_state import ClipState
 from optaxclip._clip.windows import Window
+from optaxclip._compat import xla
+from optaxclip._step.conditional import select
 from optaxclip._tree import mesh
 from optaxclip._tree.floats import as_float, cast_like, is_inexact
 from optaxclip._tree.paths import Path, children, flatten, is_hole
@@ -76,10 +78,10 @@ class Restart:
                 conditions.append(old - new < EARLY)
             if is_inexact(new) or path in counts:
                 fresh[position] = new
-        when = jnp.array(conditions).all()
+        when = xla.settled(jnp.array(conditions).all())
         for position, new in fresh.items():
             old = mesh.not_reduced(jnp.asarray(leaves[position]))
-            chosen = jnp.where(when, mesh.sharded_like(mesh.not_reduced(new), old), old)
+            chosen = select(when, mesh.sharded_like(mesh.not_reduced(new), old), old)
             leaves[position] = mesh.reduced_like(chosen, leaves[position])
         return jax.tree.unflatten(structure, leaves)
 

@@ -16,6 +16,7 @@ from jax import lax
 
 from optaxclip._clip.clip_state import count_if
 from optaxclip._clip.measured import Measured
+from optaxclip._compat import xla
 from optaxclip._step import restart, snapshot
 from optaxclip._step.batch import Batch
 from optaxclip._step.guard import GuardState
@@ -101,7 +102,8 @@ class Rewind:
             snapshot=snapshot.taken(old.snapshot, plan, weights, state.opt_state, keep),
         )
         leaves = zip(plan.take(updates), snapshot.weights(new.snapshot, plan), weights, strict=True)
-        updates = plan.put(updates, [_update(batch.rewind, old.pace, *each) for each in leaves])
+        back, pace = xla.settled((batch.rewind, old.pace))
+        updates = plan.put(updates, [_update(back, pace, *each) for each in leaves])
         state = state.noting(update_norm=old.pace * info.update_norm)
         return updates, state._replace(rewind_state=cast_like(new, old))
 
@@ -144,7 +146,7 @@ def probe(updates: Any, plan: Plan) -> tuple[Any, jax.Array]:
     """
     sizes = {i: size for i in plan.groups if (size := math.prod(plan.leaves[i].shape))}
     smallest = plan.only(sorted(sizes, key=sizes.__getitem__)[:1])
-    nonfinite = ~jnp.isfinite(Measured(updates).norm(smallest))
+    nonfinite = xla.settled(~jnp.isfinite(Measured(updates).norm(smallest)))
     return plan.put(updates, [jnp.where(nonfinite, 0, x) for x in plan.take(updates)]), nonfinite
 
 

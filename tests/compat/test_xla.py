@@ -85,6 +85,11 @@ def groups_share_their_kernels():
     assert 0 < distinct_kernels(6) <= distinct_kernels(3)
 
 
+def leaves_do_not_repeat_the_steps_logic():
+    found = kernels(lowered_step(oc.stabilize(optax.adamw(1e-3)), {"a": (512, 512)}))
+    assert 0 < max(x.count("\n") for x in found if x.count("f32[512,512]") > 9) < 50
+
+
 def metrics_share_their_kernels():
     state = oc.monitor(stacked="stack").init({"stack": jnp.ones(100)})
     assert 0 < len(kernels(jax.jit(lambda x: oc.metrics(x)).lower(state))) < 30
@@ -141,11 +146,12 @@ TRICKS = [
     ("unstack_last", lambda x: jnp.unstack(x, axis=-1), metrics_share_their_kernels),
     ("when_any", plain_when, runs_are_logged_together_and_only_when_due),
     ("after", lambda done, array: array, a_loop_that_drops_its_state_is_logged),
-    ("stored_once", lambda leaf, on_mesh: leaf, the_cap_stores_one_copy),
+    ("stored_once", lambda leaves, on_mesh: leaves, the_cap_stores_one_copy),
     ("overwrite", plain_overwrite, a_gpu_keeps_its_good_point_in_place),
     ("kept_in_branch", lambda result: result, a_gpu_checks_its_moments_in_a_branch),
     ("concatenate_to_sum", jnp.concatenate, many_leaves_lose_no_precision),
     ("pick_each", lambda pick, indices: list(map(pick, indices)), groups_share_their_kernels),
+    ("settled", lambda scalars: scalars, leaves_do_not_repeat_the_steps_logic),
     ("on_cpu", lambda special, general: general(), only_a_cpu_sums_in_float64),
     ("largest_magnitude", lambda x, maximum: maximum(jnp.abs(x)), a_maximum_keeps_a_nan),
     (

@@ -21,7 +21,15 @@ from optaxclip._clip.measured import Measured
 from optaxclip._compat import xla
 from optaxclip._norms.norms import measure
 from optaxclip._norms.rescale import Verdict
-from optaxclip._norms.routing import GroupRouting, Measure, Reduction, Slot, add_up, flatten, take
+from optaxclip._norms.routing import (
+    GroupRouting,
+    Measure,
+    Reduction,
+    Slot,
+    add_up,
+    gather_flat,
+    take,
+)
 from optaxclip._norms.sums import Form, Norm
 from optaxclip._tree import mesh
 from optaxclip._tree.floats import as_float
@@ -94,7 +102,7 @@ def _norms(sums: list[Any], units: "_UnitRouting", form: Form) -> tuple[list[Nor
 @functools.partial(jax.jit, static_argnums=(1, 2, 3))
 def _summarize(verdicts: list[Verdict], units: "_UnitRouting", p: float, zeroed: bool) -> Outcome:
     """Units that were `zeroed` are left out of their group's figures, unless all were."""
-    routing, is_unit = units.to_groups, units.table.places()[1] if units.table else True
+    routing, is_unit = units.to_groups, True if units.filled is None else units.filled
     norms, counts = [], []
     for verdict in lax.stop_gradient(verdicts):
         norm, finite = verdict.norm.value, verdict.finite
@@ -119,6 +127,10 @@ class _UnitRouting:
     groups: GroupRouting
     table: "_Table | None"
 
+    @property
+    def filled(self) -> jax.Array | None:
+        return self.table.places()[1] if self.table else None
+
     @functools.cached_property
     def to_groups(self) -> GroupRouting:
         """The routing whose leaves are the batches of this one."""
@@ -131,8 +143,10 @@ class _UnitRouting:
         return dataclasses.replace(self.groups, reductions=tuple(between))
 
     def gather(self, measure: Measure, leaves: Sequence[jax.Array]) -> list[Any]:
-        parts = list(map(measure, leaves, self.reductions))
-        return [jax.tree.map(self.table.pack, *parts)] if self.table else parts
+        if not self.table:
+            return list(map(measure, leaves, self.reductions))
+        flat, order = gather_flat(measure, leaves, self.reductions, self.groups.slots)
+        return [jax.tree.map(functools.partial(self.table.pack, order), flat)]
 
     def pool(self, gathered: list[Any], reduce: Callable[[Any], Any]) -> list[Any]:
         return gathered
@@ -160,14 +174,12 @@ class _Table:
 
     @functools.cached_property
     def rows(self) -> np.ndarray:
-        """Each row's leaf and group, and among all units, its first and the end of its layer's."""
-        rows, start = [], 0
-        for leaf, slot in enumerate(self.groups.slots):
-            for group in slot.groups:
-                end = start + self.units[leaf]
-                firsts = range(start, max(end, start + 1), self.width)
-                rows += [(leaf, group, first, end) for first in firsts]
-                start = end
+        """Each row's leaf and group, and among that leaf's units, its first and its layer's end."""
+        rows = []
+        for leaf, (slot, units) in enumerate(zip(self.groups.slots, self.units, strict=True)):
+            for layer, group in enumerate(slot.groups):
+                firsts = range(layer * units, layer * units + max(units, 1), self.width)
+                rows += [(leaf, group, first, (layer + 1) * units) for first in firsts]
         return np.array(rows, np.int32).T
 
     @functools.cached_property
@@ -178,15 +190,17 @@ class _Table:
         return GroupRouting((Reduction((1,)),), (slot,), self.groups.count)
 
     def places(self) -> tuple[jax.Array, jax.Array]:
-        """Each cell's position among all units, and whether it holds one at all."""
+        """Each cell's position among its leaf's units, and whether it holds one at all."""
         first, end = self.rows[2:, :, None]
         index = first + lax.broadcasted_iota(jnp.int32, (len(first), self.width), 1)
         return index, index < end
 
-    def pack(self, *parts: jax.Array) -> jax.Array:
-        flat = jnp.concatenate(list(map(flatten, parts, self.groups.slots)))
+    def pack(self, order: list[int], flat: jax.Array) -> jax.Array:
+        """`flat` holds the units of one leaf after another, in that `order`."""
+        sizes = [self.units[leaf] * len(self.groups.slots[leaf].groups) for leaf in order]
+        starts = (np.cumsum(sizes) - sizes)[np.argsort(order)].astype(np.int32)
         index, is_unit = self.places()
-        return take(flat, jnp.where(is_unit, index, len(flat)))
+        return take(flat, jnp.where(is_unit, index + starts[self.rows[0], None], len(flat)))
 
     def unpack(self, table: jax.Array) -> list[jax.Array]:
         starts = np.searchsorted(self.rows[0], range(len(self.shapes))).astype(np.uint32)
