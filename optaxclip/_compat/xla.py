@@ -161,6 +161,7 @@ def pick_each(pick: Callable[[Any], T], indices: list[np.uint32]) -> list[T]:
     return lax.platform_dependent(cpu=unseen, default=lambda: each(indices))
 
 
+@jax.jit
 def settled(scalars: T) -> T:
     """`scalars`, worked out once. It buys only compile time, and above all with rewind.
 

@@ -7,7 +7,7 @@ import pathlib
 import sys
 
 from optaxclip._report import checkpoints
-from optaxclip._report.findings.run import Harm
+from optaxclip._report.findings.note import Harm
 from optaxclip._report.report import Case
 
 

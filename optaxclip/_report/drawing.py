@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 
 from optaxclip._report.findings.blame import likeliest_first, source_of_spike
-from optaxclip._report.findings.run import number
+from optaxclip._report.findings.note import number
 from optaxclip._report.records import History
 from optaxclip._step.journal import SPIKE
 

@@ -15,8 +15,7 @@ from jax import lax
 from optaxclip._clip import clip_state
 from optaxclip._compat import xla
 from optaxclip._report import parts
-from optaxclip._report.metrics import figures, spell
-from optaxclip._report.readings import PEAK, read
+from optaxclip._report.metrics import PEAK, figures, read, spell
 from optaxclip._report.report import Case
 from optaxclip._stored.kinds import LoggingState
 from optaxclip._tree import checks, floats
@@ -88,16 +87,17 @@ def with_logging(
     return optax.GradientTransformationExtraArgs(init, update)
 
 
-def _with_peaks(found: list[parts.Part], calls: int) -> dict[str, Any]:
+def _with_peaks(found: list[parts.Part[Any]], calls: int) -> dict[str, Any]:
     """The metrics, and the largest of that many recent norms wherever those are kept."""
-    readings, journals = read(found), []
+    readings = read(found)
     for part, reading in zip(found, readings, strict=True):
-        if isinstance(part, parts.Clipper) and (window := part.state.rule_state):
-            reading.fields[PEAK] = np.asarray(window.recent)[..., :calls].max(-1)
-        elif isinstance(part, parts.Monitor) and part.journal:
-            journals.append(np.asarray(part.journal.latest.recent)[..., 0, :calls].max(-1))
-    names = (spell(f"journal_{i}" if i else "journal", PEAK) for i in range(len(journals)))
-    return figures(readings) | dict(zip(names, journals, strict=True))
+        if part.role == "clipper" and part.state.rule_state is not None:
+            reading.fields[PEAK] = np.asarray(part.state.rule_state)[..., :calls].max(-1)
+    journals = (np.asarray(x.journal_state.latest.recent) for x in found if x.journal_state)
+    return figures(readings) | {
+        spell(f"journal_{copy}" if copy else "journal", PEAK): recent[..., 0, :calls].max(-1)
+        for copy, recent in enumerate(journals)
+    }
 
 
 class _Printer:

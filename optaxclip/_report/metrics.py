@@ -3,24 +3,49 @@
 from __future__ import annotations
 
 import collections
+import dataclasses
 import os
 import warnings
 from collections.abc import Callable, Container, Iterable, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 import optax
 
 from optaxclip._compat import xla
-from optaxclip._report.parts import find, for_metrics
-from optaxclip._report.readings import FIELDS, PEAK, Reading, read
+from optaxclip._methods.update_ratio import UpdateRatioState
+from optaxclip._report.parts import Part, Role, fetch, find
 from optaxclip._tree import checks
 from optaxclip._tree.paths import natural_order
 from optaxclip._tree.plan import WHOLE
 
+PEAK = "peak"  # A field that only a log has.
+# Among metric keys, a role is known by the first of its fields. A cap passes for a clipper.
+FIELDS: dict[Role, tuple[str, ...]] = {
+    "clipper": (
+        *("norm_before", "norm_after", "limit", "clip_rate"),
+        *("nonfinite_steps", "scale", "ratio", PEAK),
+    ),
+    "guard": (
+        *("skipped_steps", "skipped", "consecutive", "norm"),
+        *("nonfinite", "stepped", "steps", "micro_step"),
+    ),
+    "monitor": ("norm", "ratio"),
+    "brake": ("factor", "risk"),
+    "rewind": ("pace", "count", "stuck"),
+}
 _ALL_FIELDS = list(dict.fromkeys(field for fields in FIELDS.values() for field in fields))
 _IN_STATES = [field for field in _ALL_FIELDS if field != PEAK]
+
+
+class Reading(NamedTuple):
+    """One stage's figures. Arrays have the groups on the last axis, after any of runs or steps."""
+
+    role: Role
+    name: str
+    groups: list[str]  # In natural order.
+    fields: dict[str, Any]
 
 
 def metrics(
@@ -56,7 +81,29 @@ def metrics(
     for field in wanted:
         checks.choice(field, "fields", _IN_STATES)
     checks.choice(groups, "groups", (True, False))
-    return figures(read(list(map(for_metrics, find(opt_state)))), wanted, groups, _cpu_arrays)
+    return figures(read(list(map(_without_history, find(opt_state)))), wanted, groups, _cpu_arrays)
+
+
+def _without_history(part: Part[Any]) -> Part[Any]:
+    state = part.state._replace(rule_state=None) if part.role == "clipper" else part.state
+    return dataclasses.replace(part, state=state, journal_state=None)
+
+
+def read(parts: list[Part[Any]]) -> list[Reading]:
+    def of(part: Part[Any]) -> Reading:
+        state = part.state
+        beside = (part.last, part.accumulator_state) if part.role == "guard" else ()
+        fields = state.metrics(xp, *beside)
+        if part.role in ("guard", "brake", "rewind"):
+            fields = {field: x[..., None] for field, x in fields.items()}
+        elif part.role == "cap" and isinstance(weights := state.rule_state, UpdateRatioState):
+            norm = state.norm_before
+            fields["ratio"] = norm / xp.where(norm == 0, 1, weights.floored_norm)
+        return Reading(part.role, part.name, list(part.groups), fields)
+
+    parts, xp = fetch(parts)
+    with np.errstate(all="ignore"):
+        return list(map(of, parts))
 
 
 def figures(

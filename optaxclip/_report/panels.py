@@ -10,8 +10,7 @@ import numpy as np
 
 from optaxclip._report import drawing
 from optaxclip._report.drawing import Mark, Norms
-from optaxclip._report.metrics import spell
-from optaxclip._report.readings import FIELDS, PEAK, Reading
+from optaxclip._report.metrics import FIELDS, PEAK, Reading, spell
 from optaxclip._report.records import History
 from optaxclip._tree.plan import WHOLE
 

@@ -6,8 +6,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from optaxclip._report.metrics import parse
-from optaxclip._report.readings import Reading
+from optaxclip._report.metrics import Reading, parse
 
 
 class History:

@@ -12,7 +12,8 @@ import jax
 import numpy as np
 
 from optaxclip._report import arrays, checkpoints, parts
-from optaxclip._report.findings.run import Clipper, Harm, Kind, Note, Run, counted
+from optaxclip._report.findings.note import Harm, Kind, Note, counted
+from optaxclip._report.findings.run import Clipper, Run
 from optaxclip._report.findings.verdict import blind_spots, find, last_good_call
 from optaxclip._stored.kinds import KINDS
 from optaxclip._stored.revival import revive
@@ -165,18 +166,16 @@ def _runs(tree: Any) -> dict[Index, Run]:
             "`opt_state` is traced, or partly on other hosts. Call report outside jit, on a state "
             "that this host holds whole, or wrap the optimizer in oc.with_logging."
         )
-    found = {name: x for name, x in parts.by_name(fetched).items() if parts.group_names(x)}
-    watched = (parts.group_names(x) for x in found.values() if isinstance(x, parts.Monitor))
-    nonfinite = arrays.inspect(tree, {group for groups in watched for group in groups})
+    found = [part for part in fetched if part.groups]
+    nonfinite = arrays.inspect(tree, {y for x in found if x.role == "monitor" for y in x.groups})
     # Each part has a field that is one number for each run.
-    leads = {name: min(map(np.shape, jax.tree.leaves(x)), key=len) for name, x in found.items()}
-    lead = np.broadcast_shapes(*leads.values())
+    leads = [min(map(np.shape, jax.tree.leaves(part)), key=len) for part in found]
+    lead = np.broadcast_shapes(*leads)
 
-    def of_run(name: str, index: Index) -> parts.Part:
-        rank = len(leads[name])
-        return jax.tree.map(lambda x: np.broadcast_to(x, lead + x.shape[rank:])[index], found[name])
+    def of_run(index: Index, part: Any, own: Index) -> Any:
+        return jax.tree.map(lambda x: np.broadcast_to(x, lead + x.shape[len(own) :])[index], part)
 
-    by_run = {index: {name: of_run(name, index) for name in found} for index in np.ndindex(lead)}
+    by_run = {i: [of_run(i, *x) for x in zip(found, leads, strict=True)] for i in np.ndindex(lead)}
     different = {b"".join(x.tobytes() for x in jax.tree.leaves(own)) for own in by_run.values()}
     if len(lead) == len(different) == 1:
         by_run = {(): next(iter(by_run.values()))}
@@ -212,7 +211,7 @@ def _counts(runs: list[Run]) -> str:
     if first.guards or first.monitors:
         said.append(span([max(x.calls, x.guarded or 0) for x in runs], "call"))
     for guards in each("guards"):
-        skipped = span([x.skipped + x.dropped for x in guards])
+        skipped = span([x.refused for x in guards])
         text = f"{span([x.steps for x in guards], 'step')}, {skipped} skipped"
         if guards[0].calls < first.calls:
             said.append(f"since `{guards[0].name}` joined, {text}")

@@ -16,6 +16,7 @@ from jax.typing import ArrayLike
 from optaxclip._clip import clip_state, windows
 from optaxclip._clip.windows import Window
 from optaxclip._step.batch import Batch
+from optaxclip._step.info import StepInfo
 from optaxclip._tree import checks
 from optaxclip._tree.floats import as_float, cast_like, is_inexact, widest_real
 from optaxclip._tree.limits import Limit, OneLimit
@@ -34,6 +35,25 @@ class GuardState(NamedTuple):
     skipped_steps: jax.Array
     consecutive_skips: jax.Array
     history: Window | None  # Row 0 holds norms and row 1 losses. None without `sigma` or `ratio`.
+
+    def metrics(self, xp: Any, last: StepInfo | None, window: Any) -> dict[str, Any]:
+        """In a step, it reports as one with any accumulator, whose state `window` is."""
+        skips, streak = self.skipped_steps, self.consecutive_skips
+        stepped = last.stepped if last else (streak == 0) & (self.steps_seen > 0)
+        latest = last.grad_norm if last else self.last_norm
+        if window:
+            skips = clip_state.add_counts(window.dropped_batches, skips, xp)
+            streak = clip_state.add_counts(window.consecutive_drops, streak, xp)
+        return {
+            "norm": xp.where(last.dropped, latest, self.last_norm) if last else latest,
+            "skipped": (streak > 0).astype(xp.int32),
+            "skipped_steps": skips,
+            "consecutive": streak,
+            "nonfinite": (~xp.isfinite(latest)).astype(xp.int32),
+            "stepped": stepped.astype(xp.int32),
+            "steps": self.steps_seen - self.skipped_steps,
+            "micro_step": window.mini_step if window else xp.zeros_like(skips),
+        }
 
 
 class SkipState(NamedTuple):

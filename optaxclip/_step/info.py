@@ -12,31 +12,18 @@ from optaxclip._tree.floats import cast_like
 
 
 class StepInfo(NamedTuple):
-    """What happened at one call. Zero stands for what was not done, or not measured.
+    """What happened at one call. Zero stands for what was not done, or not measured."""
 
-    Attributes:
-        stepped: Whether the optimizer's update was taken.
-        dropped: Whether the accumulator refused this micro-batch.
-        skipped: Whether a step was due, and was not taken.
-        update_nonfinite: Whether the optimizer made a NaN or Inf of a finite gradient.
-        rewound: By how many calls the run went back.
-        grad_norm: Of this call's gradient. It is finite if and only if that was.
-        norm_before_clip: Of the step's gradient, as the clipper measures it.
-        norm_after_clip: Likewise.
-        update_norm: After the brake, the cap and rewind's pace.
-        update_factor: What the brake and the cap left of the optimizer's update.
-    """
-
-    stepped: jax.Array
-    dropped: jax.Array
-    skipped: jax.Array
-    update_nonfinite: jax.Array
-    rewound: jax.Array
-    grad_norm: jax.Array
-    norm_before_clip: jax.Array
+    stepped: jax.Array  # Whether the optimizer's update was taken.
+    dropped: jax.Array  # Whether the accumulator refused this micro-batch.
+    skipped: jax.Array  # Whether a step was due, and was not taken.
+    update_nonfinite: jax.Array  # Whether the optimizer made a NaN or Inf of a finite gradient.
+    rewound: jax.Array  # By how many calls the run went back.
+    grad_norm: jax.Array  # Of this call's gradient. It is finite if and only if that was.
+    norm_before_clip: jax.Array  # This and the next are of the step's, as the clipper measures it.
     norm_after_clip: jax.Array
-    update_norm: jax.Array
-    update_factor: jax.Array
+    update_norm: jax.Array  # After the brake, the cap and rewind's pace.
+    update_factor: jax.Array  # What the brake and the cap left of the optimizer's update.
 
     @classmethod
     def blank(cls) -> StepInfo:

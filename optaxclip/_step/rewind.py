@@ -20,7 +20,7 @@ from optaxclip._compat import xla
 from optaxclip._step import restart, snapshot
 from optaxclip._step.batch import Batch
 from optaxclip._step.guard import GuardState
-from optaxclip._step.rewind_state import PATIENCE, RewindState
+from optaxclip._step.snapshot import PATIENCE, RewindState
 from optaxclip._step.state import StepState
 from optaxclip._tree import checks
 from optaxclip._tree.floats import as_float, cast_like, widen

@@ -18,38 +18,23 @@ from optaxclip._step.guard import GuardState, SkipState
 from optaxclip._step.info import StepInfo
 from optaxclip._step.journal import JournalState
 from optaxclip._step.monitor import MonitorState
-from optaxclip._step.rewind_state import RewindState
+from optaxclip._step.snapshot import RewindState
 
 
 class StepState(NamedTuple):
-    """A field for each stage, which is None if that stage is off. No stage holds another.
+    """A field for each stage, which is None if that stage is off. No stage holds another."""
 
-    Attributes:
-        opt_state: The wrapped optimizer's own state. Only this field is public.
-        clip_state: The clipper's.
-        guard_state: The counts of steps and skips, and the recent norms.
-        accumulator_state: The open window, and the counts of micro-batches.
-        brake_state: The recent risks and losses.
-        cap_state: The cap is a clipper of the updates.
-        rewind_state: The snapshot and the pace.
-        monitor_state: Each group's norms.
-        journal_state: The latest events, and the course of the run.
-        last: What happened at the latest call.
-        stored_names: The names of its stages and their groups as bytes, since some checkpoints,
-            such as NNX's, hold arrays alone.
-    """
-
-    opt_state: optax.OptState
+    opt_state: optax.OptState  # The wrapped optimizer's own. Only this field is public.
     clip_state: optax.OptState
     guard_state: GuardState
     accumulator_state: AccumulatorState | None
     brake_state: BrakeState | None
-    cap_state: ClipState | None
+    cap_state: ClipState | None  # The cap is a clipper of the updates.
     rewind_state: RewindState | None
     monitor_state: MonitorState | None
     journal_state: JournalState | None
-    last: StepInfo
-    stored_names: jax.Array | None
+    last: StepInfo  # What happened at the latest call.
+    stored_names: Any  # Of the stages and their groups, as bytes, since NNX saves only arrays.
 
     def noting(self, **facts: Any) -> StepState:
         """With these fields of `last` set."""

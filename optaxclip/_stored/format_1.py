@@ -28,7 +28,7 @@ from optaxclip._step.guard import GuardState, SkipState
 from optaxclip._step.info import StepInfo
 from optaxclip._step.journal import JournalState
 from optaxclip._step.monitor import MonitorState
-from optaxclip._step.rewind_state import RewindState
+from optaxclip._step.snapshot import RewindState
 from optaxclip._step.state import StepState
 from optaxclip._tree import checks
 from optaxclip._tree.paths import unboxed
@@ -46,18 +46,7 @@ class AccumulateState(NamedTuple):
     acc_grads: Any
     acc_loss: Any
     inner_opt_state: Any
-
-
-class WeightedState(NamedTuple):
-    mini_step: Any
-    gradient_step: Any
-    acc_grads: Any
-    acc_loss: Any
-    inner_opt_state: Any
-    acc_weight: Any
-
-
-Accumulator = AccumulateState | WeightedState
+    acc_weight: Any = None  # With this field, the class was called `WeightedState`.
 
 
 def migrate(tree: Any) -> Any:
@@ -77,7 +66,7 @@ def _is_step(node: Any) -> bool:
     if not isinstance(guard := items.get(1), SkipState) or max(items) > 2:
         return False
     is_pair = max(_items(guard.inner_state), default=2) < 2
-    return (is_pair or isinstance(guard.inner_state, Accumulator)) and all(
+    return (is_pair or isinstance(guard.inner_state, AccumulateState)) and all(
         isinstance(items.get(index), kind) or not jax.tree.leaves(items.get(index))
         for index, kind in ((0, MonitorState | JournalState), (2, RewindState))
     )
@@ -86,7 +75,7 @@ def _is_step(node: Any) -> bool:
 def _step(node: Any) -> StepState:
     items = _items(node)
     monitor, outer, rewind = items.get(0), items[1], items.get(2)
-    window = outer.inner_state if isinstance(outer.inner_state, Accumulator) else None
+    window = outer.inner_state if isinstance(outer.inner_state, AccumulateState) else None
     guard = window.inner_opt_state if window else outer
     clip, mover = map(_items(getattr(guard, "inner_state", None)).get, range(2))
     journal = monitor if isinstance(monitor, JournalState) else None
@@ -135,7 +124,7 @@ def _counts(outer: Any, window: Any, guard: Any) -> tuple[AccumulatorState | Non
         accumulator = AccumulatorState(
             **{field: getattr(window, field) for field in AccumulateState._fields[:4]},
             has_loss=is_open & (loss != _NO_LOSS),
-            acc_weight=getattr(window, "acc_weight", None),
+            acc_weight=window.acc_weight,
             batches_seen=outer.steps_seen,
             dropped_batches=outer.skipped_steps,
             consecutive_drops=outer.consecutive_skips,
@@ -168,8 +157,7 @@ def _nested(state: StepState) -> tuple[Any, ...]:
     mover = (state.opt_state, *after) if after else state.opt_state
     guard = SkipState(*state.guard_state, (state.clip_state, mover))
     if window := state.accumulator_state:
-        fields, weight = (*window[:4], guard), window.acc_weight
-        inner = AccumulateState(*fields) if weight is None else WeightedState(*fields, weight)
+        inner = AccumulateState._make([*window[:4], guard, window.acc_weight])
         guard = guard._replace(history=None, inner_state=inner)
     monitor: Any = state.monitor_state or optax.EmptyState()
     if state.journal_state:

@@ -15,7 +15,7 @@ from optaxclip._step.guard import GuardState, SkipState
 from optaxclip._step.info import StepInfo
 from optaxclip._step.journal import JournalState
 from optaxclip._step.monitor import MonitorState
-from optaxclip._step.rewind_state import RewindState
+from optaxclip._step.snapshot import RewindState
 
 
 class LoggingState(NamedTuple):

@@ -14,17 +14,16 @@ from optaxclip._stored.kinds import KINDS
 from optaxclip._tree.paths import unboxed
 
 # Each with the fields without which a dict is not taken for it.
-_MARKED: dict[Any, set[str]] = {state: {kind.marker} for state, kind in KINDS.items()} | {
+MARKED: dict[Any, set[str]] = {state: {kind.marker} for state, kind in KINDS.items()} | {
     StepState: {"guard_state"},
     BrakedState: {"brake_state"},
     UpdateRatioState: set(UpdateRatioState._fields),
     Window: set(Window._fields),
     format_1.AccumulateState: {"acc_loss"},
-    format_1.WeightedState: {"acc_weight"},
 }
 # NNX leaves out a field that holds no array, so the smallest type that fits is taken.
-_BY_SIZE = sorted(_MARKED, key=lambda state: len(state._fields))
-FIELD_NAMES = frozenset([*(x for state in _MARKED for x in state._fields), *format_1.RENAMED])
+_BY_SIZE = sorted(MARKED, key=lambda state: len(state._fields))
+FIELD_NAMES = frozenset([*(x for state in MARKED for x in state._fields), *format_1.RENAMED])
 
 
 def revive(tree: Any) -> Any:
@@ -46,7 +45,7 @@ def _type_of(node: Any) -> Any:
     if not isinstance(node, Mapping):
         return None
     keys = {format_1.RENAMED.get(key, key) for key in node}
-    return next((x for x in _BY_SIZE if _MARKED[x] <= keys <= set(x._fields)), None)
+    return next((x for x in _BY_SIZE if MARKED[x] <= keys <= set(x._fields)), None)
 
 
 def _bare(field: Any) -> Any:

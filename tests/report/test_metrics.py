@@ -6,9 +6,8 @@ import pytest
 
 import optaxclip as oc
 from helpers import NAN, close, f32, once, run
-from optaxclip._report.metrics import parse
+from optaxclip._report.metrics import parse, read
 from optaxclip._report.parts import find
-from optaxclip._report.readings import read
 from optaxclip._stored.kinds import KINDS
 
 

@@ -8,20 +8,8 @@ import numpy as np
 from optaxclip._report.findings.blame import likeliest_first
 from optaxclip._report.findings.loss import ran_away
 from optaxclip._report.findings.norms import rose_before
-from optaxclip._report.findings.run import (
-    ENOUGH,
-    GO_BACK,
-    Clipper,
-    Guard,
-    Harm,
-    Monitor,
-    Note,
-    Occurrence,
-    Run,
-    counted,
-    number,
-    within,
-)
+from optaxclip._report.findings.note import ENOUGH, GO_BACK, Harm, Note, counted, number, within
+from optaxclip._report.findings.run import Clipper, Guard, Monitor, Occurrence, Run
 from optaxclip._step.journal import Event
 from optaxclip._tree.paths import abridge
 
@@ -128,9 +116,9 @@ def _first_nan(run: Run, m: Monitor, call: int, in_loss: bool) -> Note:
     hit, spread = _blame(m, first == call, in_loss)
     evidence = [f"At call {call}, the gradient had its first NaN or Inf{within(hit[:1])}.", *spread]
     still = not np.isfinite(m.state.latest_norm).all()
-    share = f"{m.nonfinite_calls:,} of {counted(calls, 'call')}"
+    share = f"{m.state.spoiled_calls:,} of {counted(calls, 'call')}"
     evidence.append(f"In all, a NaN or Inf came in {share}{', the latest among them' * still}.")
-    has_lasted = still and m.nonfinite_calls >= calls - call
+    has_lasted = still and bool(m.state.spoiled_calls >= calls - call)
     final = has_lasted and (calls - call >= ENOUGH or not run.guards)
     advice = [_LOOK]
     by_norms, by_loss = rose_before(m, call), in_loss and m.journal and ran_away(m.journal)
@@ -174,7 +162,7 @@ def clipped(run: Run) -> Iterator[Note]:
         "Unless nonfinite='zero' stopped it, it reached the weights. Wrap the optimizer in "
         "oc.stabilize, and resume from an earlier checkpoint with oc.upgrade_state."
     )
-    for c in () if any(m.nonfinite_calls for m in run.monitors) else run.clippers:
+    for c in () if any(m.state.spoiled_calls for m in run.monitors) else run.clippers:
         yield from _met(c, f"`{c.name}` met a NaN or Inf in the gradient", advice)
 
 
@@ -188,10 +176,11 @@ def _met(c: Clipper, what: str, advice: str) -> Iterator[Note]:
 
 def _stuck_since(run: Run, g: Guard) -> int | None:
     """With accumulation, a skipped step stands for its whole window."""
-    if g.dropped_in_a_row + g.skipped_in_a_row < ENOUGH:
+    if g.in_a_row < ENOUGH:
         return None
-    in_windows = round(g.skipped_in_a_row * g.calls / max(g.windows, 1))
-    calls = g.dropped_in_a_row + (in_windows and g.accumulated + in_windows)
+    skipped = int(g.state.consecutive_skips)
+    in_windows = round(skipped * g.calls / max(int(g.state.steps_seen), 1))
+    calls = g.in_a_row - skipped + (skipped and g.accumulated + in_windows)
     return max(run.calls - calls, 0)
 
 
@@ -201,23 +190,22 @@ def _stuck_from(run: Run) -> int | None:
 
 
 def skips(run: Run) -> Iterator[Note]:
-    nonfinite = max(m.nonfinite_calls for m in run.monitors) if run.sees_all else None
+    nonfinite = max(int(m.state.spoiled_calls) for m in run.monitors) if run.sees_all else None
     for g in run.guards:
-        since, counts = _stuck_since(run, g), []
-        if g.skipped:
-            counts.append(f"{g.skipped:,} of {counted(g.windows, 'step')}")
+        since, skipped, counts = _stuck_since(run, g), int(g.state.skipped_steps), []
+        if skipped:
+            counts.append(f"{skipped:,} of {counted(skipped + g.steps, 'step')}")
         if g.dropped:
             counts.append(f"{g.dropped:,} of {counted(g.calls, 'micro-batch')}")
         evidence = [f"The guard `{g.name}` skipped {' and '.join(counts)}."]
-        most = (2 * g.dropped > g.calls or g.skipped > g.steps) and g.calls >= ENOUGH
+        most = (2 * g.dropped > g.calls or skipped > g.steps) and g.calls >= ENOUGH
         if since is not None or most:
-            streak = g.dropped_in_a_row + g.skipped_in_a_row
-            row = f"The last {streak:,} were skipped in a row, since call {since}"
+            row = f"The last {g.in_a_row:,} were skipped in a row, since call {since}"
             row = "That is most of them" if since is None else row
             evidence.append(f"{row}, so the run is not training as it should.")
             harm = Harm.LASTING if since is None else Harm.LOST
             yield Note("stuck", harm, evidence, _why_stuck(run, g, nonfinite), since)
-        elif g.skipped + g.dropped > (nonfinite or 0) + _explained(run, g):
+        elif g.refused > (nonfinite or 0) + _explained(run, g):
             yield Note("nonfinite", Harm.PASSED, evidence, [_causes(g, nonfinite)])
 
 
@@ -233,14 +221,14 @@ def _causes(g: Guard, nonfinite: int | None) -> str:
     causes = "the loss, the loss scale, skip= and its limits (skip_above)"
     if nonfinite is None:
         return f"Look for a NaN gradient, and check {causes}."
-    return f"{g.skipped + g.dropped - nonfinite:,} had a finite gradient: check {causes}."
+    return f"{g.refused - nonfinite:,} had a finite gradient: check {causes}."
 
 
 def _why_stuck(run: Run, g: Guard, nonfinite: int | None) -> list[str]:
     """Only what no other finding says."""
     if _has_spoiled_arrays(run) or any(rewind.is_stuck(np) for rewind in run.rewinds):
         return []
-    if np.isfinite(g.norm) and (nonfinite or 0) < g.skipped + g.dropped:
+    if np.isfinite(g.norm) and (nonfinite or 0) < g.refused:
         if run.journal and run.journal.of(Event.LOSS, Event.UPDATE):
             return [GO_BACK]
         return [f"The latest gradient had a norm of {number(g.norm)}.", _causes(g, nonfinite)]

@@ -4,7 +4,8 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from optaxclip._report.findings.run import ENOUGH, Clipper, Harm, Journal, Note, Run, number, within
+from optaxclip._report.findings.note import ENOUGH, Harm, Note, number, within
+from optaxclip._report.findings.run import Clipper, Journal, Run
 from optaxclip._step.brake import BrakeState
 
 # At a tuned rate too, the brake and the cap hold back the first steps. So a factor on the update
@@ -84,7 +85,7 @@ def limit(run: Run) -> Iterator[Note]:
             rates = np.minimum(rates, rates.mean())
         binds = (rates >= _CLIPPED) & (factors >= _FAR) & (c.state.rated_steps(np) >= ENOUGH)
         if hit := [c.groups[i] for i in np.argsort(-factors, kind="stable") if binds[i]]:
-            share, factor = shares[c.row(hit[0])], number(factors[binds].max())
+            share, factor = shares[c.groups.index(hit[0])], number(factors[binds].max())
             evidence = [
                 f"On {share:.0%} of steps, `{c.name}` clipped the gradient{within(hit)}.",
                 f"At the latest step it was {factor} times the limit.",

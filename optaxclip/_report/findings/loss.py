@@ -4,16 +4,8 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from optaxclip._report.findings.run import (
-    ENOUGH,
-    GO_BACK,
-    Harm,
-    Journal,
-    Note,
-    Run,
-    number,
-    rolling,
-)
+from optaxclip._report.findings.note import ENOUGH, GO_BACK, Harm, Note, number
+from optaxclip._report.findings.run import Journal, Run, rolling
 
 _CALLS = 32  # Over which the loss is smoothed.
 # A rise counts above all of these: times one call's noise, a share of the best loss, and a share

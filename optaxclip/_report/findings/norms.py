@@ -6,18 +6,8 @@ from typing import Any
 import numpy as np
 
 from optaxclip._report.findings.blame import likeliest_first, source_of_spike
-from optaxclip._report.findings.run import (
-    ENOUGH,
-    Harm,
-    Journal,
-    Monitor,
-    Note,
-    Run,
-    counted,
-    number,
-    rolling,
-    within,
-)
+from optaxclip._report.findings.note import ENOUGH, Harm, Note, counted, number, within
+from optaxclip._report.findings.run import Journal, Monitor, Run, rolling
 from optaxclip._step.journal import SPIKE, Event, spike_bar
 from optaxclip._tree.paths import abridge
 
@@ -80,9 +70,9 @@ def _rises(m: Monitor, bars: np.ndarray) -> dict[int, np.ndarray]:
 
 
 def _spike(run: Run, m: Monitor, call: int, factors: np.ndarray, real: np.ndarray) -> Note:
-    hit, has_source = source_of_spike(m.groups, factors, real & (m.state.usual_calls > 0))
+    hit, has_source = source_of_spike(list(m.groups), factors, real & (m.state.usual_calls > 0))
     if has_source:
-        factor = number(factors[m.row(hit[0])])
+        factor = number(factors[m.groups.index(hit[0])])
         evidence = [
             f"At call {call}, the gradient spiked{within(hit[:1])}: its norm was {factor} times "
             "the usual."
@@ -95,7 +85,7 @@ def _spike(run: Run, m: Monitor, call: int, factors: np.ndarray, real: np.ndarra
             f"At call {call}, the gradient spiked in all layers, to {factor} times the usual."
         ]
     advice = ["Inspect that batch."]
-    if not (run.clippers or any(guard.skipped + guard.dropped for guard in run.guards)):
+    if not (run.clippers or any(guard.refused for guard in run.guards)):
         advice.append(
             "Unless something else clips, wrap the optimizer in oc.stabilize, and resume with "
             "oc.upgrade_state."
@@ -176,7 +166,7 @@ def dead(run: Run) -> Iterator[Note]:
         silent = calls - (m.state.last_nonzero.astype(np.int64) + 1)
         if (is_dead := silent >= max(ENOUGH, min(calls / 2, _LONG))).any():
             hit = likeliest_first(m.where(is_dead), m.where(~is_dead), wholly=True)
-            start = int(m.state.last_nonzero[m.row(hit[0])]) + 1
+            start = int(m.state.last_nonzero[m.groups.index(hit[0])]) + 1
             when = f"since call {start}" if start else f"at all {counted(calls, 'call')}"
             evidence = [f"The gradient has been zero {when}{within(hit)}."]
             yield Note("dead", Harm.LASTING, evidence, advice, start, hit)

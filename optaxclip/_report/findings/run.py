@@ -1,55 +1,19 @@
-"""One run's states, with NumPy arrays and no axis of runs, and the form of what is found there."""
+"""One run's states, with NumPy arrays and no axis of runs, as the checks read them."""
 
-import enum
-from collections.abc import Callable, Sequence
-from typing import Any, Generic, Literal, NamedTuple, TypeVar
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from optaxclip._clip import clip_state
-from optaxclip._clip.clip_state import ClipState
-from optaxclip._report import parts
+from optaxclip._clip.clip_state import ClipState, add_counts
 from optaxclip._report.arrays import Arrays
+from optaxclip._report.parts import Part, Role
 from optaxclip._step.brake import BrakeState
+from optaxclip._step.guard import GuardState
 from optaxclip._step.journal import LOGGED, TRACKS, Event, JournalState, bin_width
 from optaxclip._step.monitor import MonitorState
-from optaxclip._step.rewind_state import RewindState
-from optaxclip._tree.paths import abridge
-
-ENOUGH = 10  # Calls, before a share of them or a stretch of them means anything.
-GO_BACK = "Resume from a checkpoint that was saved before that."
-
-Kind = Literal[
-    "nonfinite",
-    "stuck",
-    "spike",
-    "shift",
-    "recurring",
-    "rate",
-    "loss",
-    "weights",
-    "moments",
-    "dead",
-    "limit",
-    "rewind",
-]
-
-
-class Harm(enum.IntEnum):
-    LOST = 0  # The run cannot go on from here.
-    LASTING = 1
-    PASSED = 2
-
-
-class Note(NamedTuple):
-    """A finding, before it is worded for several runs."""
-
-    kind: Kind
-    harm: Harm
-    evidence: Sequence[str]
-    advice: Sequence[str]
-    call: int | None = None
-    groups: Sequence[str] = ()
+from optaxclip._step.snapshot import RewindState
 
 
 class Occurrence(NamedTuple):
@@ -91,69 +55,50 @@ class Journal:
         return Track(bins * self.width, np.exp(values) if name in LOGGED else values, counts[bins])
 
 
-S = TypeVar("S")
-
-
-class Grouped(Generic[S]):
-    """A state that has a row for each group."""
-
-    def __init__(self, name: str, state: S):
-        self.name, self.state, self.groups = name, state, clip_state.group_names(state)
-
-    def where(self, mask: Any) -> list[str]:
-        return [self.groups[index] for index in np.flatnonzero(mask)]
-
-    def row(self, group: str) -> int:
-        return self.groups.index(group)
-
-
-class Clipper(Grouped[ClipState]):
+class Clipper(Part[ClipState]):
     @property
     def steps(self) -> int:
-        return int(
-            clip_state.add_counts(self.state.finite_steps, self.state.nonfinite_steps, np)[0]
+        return int(add_counts(self.state.finite_steps, self.state.nonfinite_steps, np)[0])
+
+
+class Monitor(Part[MonitorState]):
+    @property
+    def calls(self) -> int:
+        return int(self.state.calls_seen)
+
+    @functools.cached_property
+    def journal(self) -> Journal | None:
+        """One that was carried over is stale until its new monitor's first call."""
+        return (
+            Journal(self.journal_state, self.calls) if self.journal_state and self.calls else None
         )
-
-
-class Monitor(Grouped[MonitorState]):
-    def __init__(self, name: str, state: MonitorState, journal: JournalState | None):
-        super().__init__(name, state)
-        self.calls, self.nonfinite_calls = int(state.calls_seen), int(state.spoiled_calls)
-        self.keeps_journal = journal is not None  # One is stale until its monitor's first call.
-        self.journal = Journal(journal, self.calls) if journal and self.calls else None
 
 
 class Guard:
-    """Its counts, in which a dropped micro-batch stands apart from a skipped step."""
+    """A guard's counts, in which a dropped micro-batch stands apart from a skipped step."""
 
-    def __init__(self, name: str, part: parts.Guard):
-        self.name, self.state, window = name, part.state, part.window
-        self.norm, self.windows = part.metrics(np)["norm"], int(part.state.steps_seen)
-        self.calls = int(window.batches_seen) if window else self.windows
-        self.skipped, self.skipped_in_a_row = (
-            int(self.state.skipped_steps),
-            int(self.state.consecutive_skips),
-        )
-        self.steps = self.windows - self.skipped
-        self.dropped, self.dropped_in_a_row, self.accumulated = (
-            map(int, (window.dropped_batches, window.consecutive_drops, window.mini_step))
-            if window
-            else (0, 0, 0)
-        )
+    def __init__(self, part: Part[GuardState]):
+        self.name, self.state, window = part.name, part.state, part.accumulator_state
+        figures = self.state.metrics(np, part.last, window)
+        self.norm, self.steps = figures["norm"], int(figures["steps"])
+        self.refused, self.in_a_row = int(figures["skipped_steps"]), int(figures["consecutive"])
+        self.calls = int(window.batches_seen if window else self.state.steps_seen)
+        self.dropped = int(window.dropped_batches) if window else 0
+        self.accumulated = int(figures["micro_step"])
 
 
 class Run:
-    def __init__(self, found: dict[str, parts.Part], arrays: Arrays):
-        def each(kind: type) -> list[tuple[str, Any]]:
-            return [(name, part) for name, part in found.items() if type(part) is kind]
+    def __init__(self, parts: list[Part[Any]], arrays: Arrays):
+        def each(role: Role) -> list[Part[Any]]:
+            return [part for part in parts if part.role == role]
 
-        self.arrays = arrays
-        self.monitors = [Monitor(name, *part) for name, part in each(parts.Monitor)]
-        self.guards = [Guard(name, part) for name, part in each(parts.Guard)]
-        self.clippers = [Clipper(name, part.state) for name, part in each(parts.Clipper)]
-        self.caps = [Clipper(name, part.state) for name, part in each(parts.Cap)]
-        self.brakes: list[BrakeState] = [part for _, part in each(BrakeState)]
-        self.rewinds: list[RewindState] = [part for _, part in each(RewindState)]
+        self.parts, self.arrays = parts, arrays
+        self.monitors = [Monitor(**vars(part)) for part in each("monitor")]
+        self.guards = [Guard(part) for part in each("guard")]
+        self.clippers = [Clipper(**vars(part)) for part in each("clipper")]
+        self.caps = [Clipper(**vars(part)) for part in each("cap")]
+        self.brakes: list[BrakeState] = [part.state for part in each("brake")]
+        self.rewinds: list[RewindState] = [part.state for part in each("rewind")]
         self.journal = next((x.journal for x in self.monitors if x.journal), None)
         self.watched = max((x.calls for x in self.monitors), default=None)
         self.guarded = max((x.calls for x in self.guards), default=None)
@@ -171,19 +116,6 @@ class Run:
         """As far as a cap's own norm of them tells."""
         rules = (cap.state.rule_state for cap in self.caps)
         return any(x and not np.isfinite(x.weight_norm).all() for x in rules)
-
-
-def number(value: float, digits: int = 3) -> str:
-    return f"{float(f'{value:.{digits}g}'):,g}"
-
-
-def counted(count: int, noun: str) -> str:
-    plural = "es" if noun.endswith("ch") else "s"
-    return f"{count:,} {noun}{plural * (count != 1)}"
-
-
-def within(groups: Sequence[str]) -> str:
-    return f" in {abridge(groups, 3)}" if any(groups) else ""
 
 
 def rolling(average: Callable[..., Any], values: np.ndarray, length: int) -> np.ndarray:

@@ -3,7 +3,8 @@
 import numpy as np
 
 from optaxclip._report.findings import broken, limits, loss, norms
-from optaxclip._report.findings.run import ENOUGH, Harm, Note, Run, counted
+from optaxclip._report.findings.note import ENOUGH, Harm, Note, counted
+from optaxclip._report.findings.run import Run
 from optaxclip._report.parts import UNNAMED
 from optaxclip._step.journal import Event
 
@@ -71,7 +72,7 @@ def blind_spots(run: Run) -> list[str]:
             "numbers only those.\n"
             "It joined late, or it sits behind the guard and should go in front."
         )
-    elif not any(m.keeps_journal for m in run.monitors):
+    elif not any(m.journal_state for m in run.monitors):
         spots.append(
             "Without a journal, this state cannot tell whether the loss rose, and forgets events.\n"
             "A step with brake or rewind keeps one, and so does oc.monitor(journal=True)."
@@ -80,8 +81,7 @@ def blind_spots(run: Run) -> list[str]:
         spots.append(
             "The journal holds no loss, so cannot tell if it rose. Pass update value=loss."
         )
-    groups = [x.groups for x in run.monitors] + [x.groups for x in run.clippers]
-    if any(x.startswith(UNNAMED) for own in groups for x in own):
+    if any(x.startswith(UNNAMED) for part in run.parts for x in part.groups):
         spots.append(
             "This checkpoint lacks the groups' names, so they are numbered in their natural order."
             "\nFor the names, restore it into a new optimizer, and report on that."
