@@ -6,13 +6,15 @@ from collections.abc import Callable
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
+from sklearn.datasets import load_digits
 from tqdm import trange
 
-import data
 import optaxclip as oc
 from optaxclip import plot
 
+LEVELS = 17  # A pixel is an integer from 0 to 16.
 CLIPPERS = {
     "none": oc.clip_by_subtree_norm(None, per="flows_*"),  # Measures, and clips nothing.
     "global": oc.clip_by_global_norm(1.0),
@@ -20,6 +22,12 @@ CLIPPERS = {
     "per-flow": oc.clip_by_subtree_norm(1.0, per="flows_*"),
     "agc": oc.adaptive_grad_clip(0.1, eps=0.01),
 }
+
+
+def digits() -> tuple[np.ndarray, np.ndarray]:
+    """Training (1197) and test (300) images of 8 by 8 pixels, from Alpaydin and Kaynak."""
+    pixels = np.random.default_rng(0).permutation(load_digits().data).astype(np.float32)
+    return pixels[:-600], pixels[-300:]
 
 
 class Coupling(nn.Module):
@@ -50,21 +58,9 @@ class Flow(nn.Module):
         return x, log_det
 
 
-class StackedFlow(nn.Module):
-    depth: int
-
-    @nn.compact
-    def __call__(self, x: jax.Array) -> tuple[jax.Array, jax.Array]:
-        layers = nn.scan(
-            Coupling, variable_axes={"params": 0}, split_rngs={"params": True}, length=self.depth
-        )
-        z, changes = layers(name="flows")(x, None)
-        return z, changes.sum(0)
-
-
 def bits_per_dim(model: nn.Module, params: dict, pixels: jax.Array, key: jax.Array) -> jax.Array:
     """An upper bound on the bits that code one pixel, by uniform dequantization."""
-    squeeze = 0.98 / data.LEVELS
+    squeeze = 0.98 / LEVELS
     unit = 0.01 + squeeze * (pixels + jax.random.uniform(key, pixels.shape))
     z, log_det = model.apply({"params": params}, jax.scipy.special.logit(unit))
     log_det += jnp.log(squeeze / (unit * (1 - unit))).sum(-1)
@@ -92,9 +88,9 @@ def main(argv: list[str] | None = None) -> float:
     parser.add_argument("--plot", default="flow.png", help="where to save the picture")
     args = parser.parse_args(argv)
 
-    train, _, test = data.digits()
+    train, test = digits()
     model = Flow(args.depth)
-    params = model.init(jax.random.key(0), train.pixels[:1])["params"]
+    params = model.init(jax.random.key(0), train[:1])["params"]
     # The other methods do not report by flow, so the monitor does that for them.
     by_flow = args.clip in ("none", "per-flow")
     tx = optax.chain(
@@ -103,7 +99,7 @@ def main(argv: list[str] | None = None) -> float:
         optax.adam(optax.cosine_decay_schedule(args.lr, args.steps)),
     )
     state = tx.init(params)
-    step = jax.jit(make_step(model, tx, jnp.asarray(train.pixels)))
+    step = jax.jit(make_step(model, tx, jnp.asarray(train)))
 
     records = []
     for index in (bar := trange(args.steps, desc=args.clip)):
@@ -114,7 +110,7 @@ def main(argv: list[str] | None = None) -> float:
     tabulate(records[-1], args.depth, "clip/norm_before" if by_flow else "monitor/norm")
     print(f"\n{oc.report(state)}")
     plot.history(records, loss="loss").savefig(args.plot)
-    bits = float(bits_per_dim(model, params, jnp.tile(test.pixels, (8, 1)), jax.random.key(0)))
+    bits = float(bits_per_dim(model, params, jnp.tile(test, (8, 1)), jax.random.key(0)))
     print(f"\ntest bits per dimension: {bits:.3f}\npicture: {args.plot}")
     return bits
 

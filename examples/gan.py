@@ -5,11 +5,12 @@ import argparse
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 from flax.training.train_state import TrainState
+from sklearn.datasets import load_digits
 from tqdm import trange
 
-import data
 import optaxclip as oc
 
 NOISE, BATCH = 16, 64
@@ -70,7 +71,8 @@ def main(argv: list[str] | None = None) -> tuple[float, float]:
     rule = oc.Rule(init=jnp.zeros, update=near_the_average)
     generator = create(NOISE, 64, oc.clip_by_rule(rule, per="Dense_*", name="generator"))
     critic = create(64, 1, oc.clip_by_global_norm(3.0, name="critic"))
-    train, _, test = (jnp.asarray(split.pixels) / (data.LEVELS - 1) for split in data.digits())
+    pixels = np.random.default_rng(0).permutation(load_digits().data)  # Alpaydin and Kaynak's.
+    train, _, test = jnp.split(jnp.asarray(pixels / 16), [len(pixels) - 600, len(pixels) - 300])
 
     def distance(images: jax.Array) -> float:
         """From each test digit to the nearest of `images`, on average."""

@@ -10,6 +10,7 @@ import argparse
 import contextlib
 import functools
 import pathlib
+from pydoc_data.topics import topics
 
 import flax.linen as nn
 import jax
@@ -21,7 +22,6 @@ from jax.sharding import AxisType, NamedSharding
 from jax.typing import DTypeLike
 from tqdm import trange
 
-import data
 import optaxclip as oc
 
 VOCABULARY, LENGTH, LAYERS, HEADS = 128, 32, 2, 2
@@ -37,6 +37,15 @@ METHODS = {
     "qk-clip": {"clipper": 1.0},
 }
 MAX_LOGIT = 15.0  # Kimi K2 uses 100, but this model and its run are tiny.
+
+
+def text() -> tuple[np.ndarray, np.ndarray]:
+    """Training and test characters, as ASCII codes, from the help topics that ship with Python."""
+    pages = [
+        np.frombuffer(topics[key].encode("ascii", "ignore"), np.uint8) for key in sorted(topics)
+    ]
+    train = [page for index, page in enumerate(pages) if index % 10]
+    return np.concatenate(train).astype(np.int32), np.concatenate(pages[::10]).astype(np.int32)
 
 
 def attend(
@@ -154,7 +163,7 @@ def train(
         params = optax.apply_updates(run["params"], updates)
         return {"params": params, "opt_state": opt_state, "peaks": peaks}
 
-    train_text, test_text = data.text()
+    train_text, test_text = text()
     with contextlib.ExitStack() as stack:
         start, manager = 0, None
         if directory:

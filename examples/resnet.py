@@ -8,9 +8,9 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 from flax import nnx
+from sklearn.datasets import load_digits
 from tqdm import trange
 
-import data
 import optaxclip as oc
 
 
@@ -61,7 +61,8 @@ def main(argv: list[str] | None = None) -> dict[str, list[float]]:
     parser.add_argument("--lr", type=float, default=0.5)
     args = parser.parse_args(argv)
 
-    train, _, test = data.digits()
+    pixels, labels = load_digits(return_X_y=True)  # Alpaydin and Kaynak's.
+    train, _, test = np.split(np.random.default_rng(0).permutation(len(labels)), [-600, -300])
     sgd = optax.sgd(optax.cosine_decay_schedule(args.lr, args.steps), momentum=0.9)
     agc = optax.chain(oc.monitor(), oc.adaptive_grad_clip(0.02, exclude="head"), sgd)
     choices = {"none": sgd, "agc": agc}
@@ -71,9 +72,9 @@ def main(argv: list[str] | None = None) -> dict[str, list[float]]:
             model, rng = ResNet(args.depth, 16, nnx.Rngs(seed)), np.random.default_rng(seed)
             optimizer = nnx.Optimizer(model, tx, wrt=nnx.Param)
             for _ in trange(args.steps, desc=f"{name}, seed {seed}", leave=False):
-                batch = rng.choice(len(train.labels), 64)
-                loss = float(step(model, optimizer, train.pixels[batch], train.labels[batch]))
-            accuracy = float(np.mean(model(test.pixels).argmax(-1) == test.labels))
+                batch = rng.choice(train, 64)
+                loss = float(step(model, optimizer, pixels[batch], labels[batch]))
+            accuracy = float(np.mean(model(pixels[test]).argmax(-1) == labels[test]))
             accuracies[name].append(accuracy)
             print(f"{name:<5} seed {seed}: last loss {loss:.3f}, test accuracy {accuracy:.1%}")
     stem_rate = oc.metrics(optimizer.opt_state)["clip/clip_rate/stem/kernel"]

@@ -3,8 +3,9 @@ import jax
 import pytest
 
 import compiling
-from helpers import RESULTS, ROOT
 from optaxclip._compat import xla
+
+collect_ignore = ["studies"]  # They run for a release, or when they are named.
 
 jax.config.update("jax_num_cpu_devices", 8)
 
@@ -57,20 +58,6 @@ def x64():
     jax.config.update("jax_enable_x64", True)
     yield
     jax.config.update("jax_enable_x64", False)
-
-
-@pytest.fixture
-def check_tables(capsys, monkeypatch):
-    """Runs a script on its saved results. Its page or the manual must hold all that it prints."""
-    monkeypatch.delattr("multiprocessing.get_context")  # No run may be missing.
-
-    def check(script, *options):
-        pages = RESULTS / f"{script.__name__}.md", ROOT / "docs/evidence.md"
-        script.main(["--results", str(pages[0].with_suffix(".jsonl")), *options])
-        for block in capsys.readouterr().out.split("\n\n"):
-            assert any(block.strip() in page.read_text() for page in pages), block
-
-    return check
 
 
 @pytest.fixture

@@ -11,7 +11,7 @@ import pytest
 NAN, INF = float("nan"), float("inf")
 DATA = pathlib.Path(__file__).parent / "data"
 ROOT = pathlib.Path(__file__).parents[1]
-RESULTS = ROOT / "examples/results"
+RESULTS = ROOT / "studies/results"
 RANKS = {f"r{len(shape)}": shape for shape in [(), (3,), (3, 4), (2, 3, 4), (2, 2, 3, 4)]}
 
 

@@ -1,6 +1,6 @@
 """A short run of each example."""
 
-import json
+import ast
 import math
 import re
 
@@ -8,22 +8,22 @@ import jax
 import numpy as np
 import pytest
 
-import blow_up
-import data
-import finetune
-import flow
-import flow_study
-import gan
-import language_model
-import resnet
-from helpers import close, random_like, slow
+from examples import flow, gan, language_model, resnet
+from helpers import ROOT, close, random_like, slow
 
 pytestmark = pytest.mark.usefixtures("standard_promotion")
 
 
-def test_the_splits_do_not_overlap():
-    train, validation, test = ({row.tobytes() for row in split.pixels} for split in data.digits())
-    assert [len(train | validation | test), len(validation), len(test)] == [1797, 300, 300]
+@pytest.mark.parametrize("path", sorted(ROOT.glob("examples/*.py")), ids=lambda path: path.name)
+def test_an_example_imports_no_other_file_of_the_project(path):
+    nodes = (
+        x
+        for x in ast.walk(ast.parse(path.read_text()))
+        if isinstance(x, ast.Import | ast.ImportFrom)
+    )
+    modules = {getattr(x, "module", x.names[0].name).partition(".")[0] for x in nodes}
+    own = {"examples", "studies", *(x.stem for x in ROOT.glob("examples/*.py"))}
+    assert "optaxclip" in modules and not modules & own
 
 
 def test_the_flows_log_determinant_is_its_jacobians():
@@ -40,40 +40,12 @@ def test_flow(clip, tmp_path, capsys):
     bits = flow.main(
         [*f"--clip {clip} --depth 4 --steps 60 --lr 0.01 --plot".split(), str(picture)]
     )
-    assert bits < math.log2(data.LEVELS)
+    assert bits < math.log2(flow.LEVELS)
     rate = "-" if clip == "value" else r"[\d.]+%"
     printed = capsys.readouterr().out
     assert len(re.findall(rf"flows_\d +[\d.]+ +{rate}", printed)) == 4
     assert "No findings." in printed
     assert picture.read_bytes().startswith(b"\x89PNG")
-
-
-@pytest.mark.slow
-def test_the_study_resumes(tmp_path, capsys):
-    results = tmp_path / "study.jsonl"
-    argv = ["--results", str(results), "--methods", "per-flow 1"]
-    argv += ["--depths", "2", "--optimizers", "SGD", "--steps", "20", "--seeds", "2"]
-    flow_study.main(argv)
-    table, whole = capsys.readouterr().out, results.read_text()
-    assert re.search(r"\| 2 \| per-flow 1 \| \d\.\d+ ± ", table)
-    results.write_text(whole[:-20])
-    flow_study.main(argv)
-    assert capsys.readouterr().out == table
-    again, first = results.read_text().removeprefix(whole[:-20] + "\n"), whole.splitlines()[-1]
-    assert json.loads(again) | {"seconds": 0} == json.loads(first) | {"seconds": 0}
-    assert json.loads(whole.splitlines()[-1])["seed"] == 1
-
-
-def test_the_flow_studys_page_shows_the_saved_results(check_tables):
-    check_tables(flow_study)
-
-
-def test_the_study_chooses_its_rate_on_validation_data():
-    def runs(validation, test, diverged=False):
-        return [{"validation": validation, "test": test, "diverged": diverged, "clip_rate": 0.5}]
-
-    row = flow_study.summarize({1: runs(3, 1), 2: runs(2, 4), 3: runs(1, 1, True)})
-    assert row == ["4.000 ± 0.000", "2", "50%", "1.000", "33% (0 0 1)"]
 
 
 @pytest.mark.slow
@@ -129,24 +101,3 @@ def test_gan(capsys):
 def test_the_language_model_is_healthy_on_clean_text(capsys, two_devices):
     language_model.main(["--methods", "zclip", "--steps", "80", "--clean"])
     assert "No findings." in capsys.readouterr().out
-
-
-@pytest.mark.slow
-def test_blow_up(tmp_path):
-    results = blow_up.main(["--folder", str(tmp_path), "--steps", "150", "--lr", "30"])
-    (lost, why), (bits, advice) = results["plain"], results["stabilized"]
-    assert math.isnan(lost) and "the run diverged" in why.findings[0]
-    assert bits < 3 and advice.findings[0].kind == "rate"
-    assert sorted(path.name for path in tmp_path.iterdir()) == ["plain.png", "stabilized.png"]
-    healthy = blow_up.main(["--folder", str(tmp_path), "--steps", "100", "--lr", "0.003"])
-    assert [report.findings for _, report in healthy.values()] == [(), ()]
-
-
-@pytest.mark.slow
-def test_only_the_brake_fine_tunes_at_100_times_the_rate(tmp_path, capsys):
-    picture = tmp_path / "finetune.png"
-    tuned, limited, braked = finetune.main(["--steps", "30", "--plot", str(picture)])
-    printed = capsys.readouterr().out
-    untrained = float(re.search(r"went from ([\d.]+)", printed)[1])
-    assert limited > untrained and braked < (tuned + untrained) / 2 < untrained < 5.5
-    assert "the brake set the pace" in printed and picture.read_bytes().startswith(b"\x89PNG")

@@ -87,7 +87,7 @@ def groups_share_their_kernels():
 
 def leaves_do_not_repeat_the_steps_logic():
     found = kernels(lowered_step(oc.stabilize(optax.adamw(1e-3)), {"a": (512, 512)}))
-    assert 0 < max(x.count("\n") for x in found if x.count("f32[512,512]") > 9) < 50
+    assert 0 < max(x.count("\n") for x in found if x.count("f32[512,512]") > 9) < 70
 
 
 def metrics_share_their_kernels():

@@ -13,9 +13,8 @@ import numpy as np
 import optax
 
 import optaxclip as oc
-import sweep
-import tasks
-from healthy_tasks import PROBLEMS, RARE
+from studies import sweep, tasks
+from studies.healthy_tasks import PROBLEMS, RARE
 
 BARE, SEEDS = "bare", 6
 RATES = [float(f"{base}e{power}") for power in range(-4, 2) for base in (1, 3)]

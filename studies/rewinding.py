@@ -14,11 +14,8 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
-import healthy_tasks
 import optaxclip as oc
-import study
-import sweep
-import tasks
+from studies import healthy_tasks, study, sweep, tasks
 
 SEEDS = 5
 OFF, ON, BLIND, EAGER = "without", "rewind", "rewind, no loss", "at twice the first loss"
@@ -177,7 +174,7 @@ def main(argv: list[str] | None = None) -> None:
 
 
 def tuned_rates() -> dict[str, float]:
-    """Of the healthy problems, as examples/healthy.py found them."""
+    """Of the healthy problems, as studies/healthy.py found them."""
     rows = sweep.load(pathlib.Path(__file__).parent / "results/healthy.jsonl")
     return {row["problem"]: row["rate"] for row in rows if row["problem"]}
 

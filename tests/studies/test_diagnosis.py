@@ -1,12 +1,10 @@
-"""The measurements of examples/results/diagnosis.md."""
+"""The measurements of studies/results/diagnosis.md."""
 
 import pytest
 
-import advice
-import diagnosis
-import sweep
-from faults import FAULTS, JOURNAL, LIMITED
-from helpers import RESULTS, slow
+from helpers import RESULTS
+from studies import advice, diagnosis, sweep
+from studies.faults import FAULTS, JOURNAL, LIMITED
 
 pytestmark = [pytest.mark.usefixtures("standard_promotion"), pytest.mark.full_compiler]
 
@@ -19,8 +17,8 @@ def test_the_manual_shows_the_saved_results(check_tables):
     ("step", "faults"),
     [
         (JOURNAL, list(FAULTS)[:-2:3]),
-        slow(JOURNAL, list(FAULTS)[:-2]),
-        slow(LIMITED, list(FAULTS)[-2:]),
+        (JOURNAL, list(FAULTS)[:-2]),
+        (LIMITED, list(FAULTS)[-2:]),
     ],
 )
 def test_each_fault_in_one_model_is_named_rightly(step, faults):
@@ -29,13 +27,11 @@ def test_each_fault_in_one_model_is_named_rightly(step, faults):
     assert {fault: row for fault, row in rows.items() if row["right"] < 3} == {}
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("problem", ["rare rewards", "policy gradient", "batch of one"])
 def test_a_healthy_run_has_no_finding(problem):
     assert diagnosis.verdict(problem, JOURNAL, None, 0) == {"found": []}
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("name", list(advice.OTHERS)[:4])
 def test_advice_helps(name):
     row = advice.TRIALS[name](None)

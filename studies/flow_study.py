@@ -15,10 +15,10 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
-import data
 import optaxclip as oc
-import sweep
-from flow import StackedFlow, bits_per_dim, make_step
+from examples.flow import bits_per_dim, make_step
+from studies import data, sweep
+from studies.tasks import StackedFlow
 
 EACH_FLOW = {"per": "flows/*", "stacked": "flows"}
 METHODS = {

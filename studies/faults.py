@@ -8,9 +8,8 @@ import jax
 import jax.numpy as jnp
 import optax
 
-import data
 import optaxclip as oc
-import tasks
+from studies import data, tasks
 
 STEPS, DEPTH, WIDTH, BATCH = 600, 3, 32, 32
 NAN, INF = float("nan"), float("inf")

@@ -10,11 +10,9 @@ from huggingface_hub import hf_hub_download
 from safetensors.numpy import load_file
 from tokenizers import Tokenizer
 
-import data
-import networks
-import tasks
-from networks import Weights
-from tasks import Task, cross_entropy
+from studies import data, networks, tasks
+from studies.networks import Weights
+from studies.tasks import Task, cross_entropy
 
 MINILM = "sentence-transformers/all-MiniLM-L6-v2"
 E5 = "intfloat/e5-small-v2"

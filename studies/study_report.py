@@ -7,7 +7,7 @@ from collections.abc import Sequence
 import numpy as np
 from matplotlib.figure import Figure
 
-from sweep import table
+from studies.sweep import table
 
 USUAL, OURS = "global 1", "brake"
 MULTIPLES = np.array([0.3, 1, 3, 10, 30, 100])  # Of the tuned rate.

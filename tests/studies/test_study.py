@@ -7,12 +7,8 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-import data
-import networks
-import pretrained
-import study
-import study_report
 from helpers import RESULTS, close, random_like
+from studies import data, networks, pretrained, study, study_report
 
 pytestmark = pytest.mark.usefixtures("standard_promotion")
 
@@ -69,14 +65,12 @@ def test_the_manual_shows_the_saved_results(tmp_path, check_tables):
     assert (tmp_path / "study.png").read_bytes().startswith(b"\x89PNG")
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("method", ["stabilize", "brake"])
 def test_the_saved_results_are_those_of_todays_defaults(method):
     (job,) = (x for x in study.jobs("flow", "AdamW", method) if x["rate"] == 0.01)
     close(np.array(study.train(**job)["losses"]), saved(**job)[0]["losses"], rtol=0.01)
 
 
-@pytest.mark.slow
 def test_the_study_adds_only_what_is_missing(tmp_path, capsys):
     results = tmp_path / "study.jsonl"
     argv = ["--results", str(results), "--picture", str(tmp_path / "study.png")]
@@ -88,7 +82,6 @@ def test_the_study_adds_only_what_is_missing(tmp_path, capsys):
     assert capsys.readouterr().out.count("| 1 with AdamW | momo_adam | 0.") == 2
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(
     "name", ["cart-pole", "wide", "small ResNet", "recurrent", "ResNet-18", "Pythia LoRA"]
 )
@@ -98,7 +91,6 @@ def test_a_task_learns(name):
     assert run(study.TASKS[name].tuned["AdamW"], 0, {}) < 0.98 * study.untrained(task, 1)
 
 
-@pytest.mark.slow
 def test_the_pretrained_encoder_knows_like_sentences():
     texts = ["the dog ran home", "a puppy went back", "interest rates fell again"]
     used, rows = pretrained.tokenize(pretrained.MINILM, texts)

@@ -9,7 +9,6 @@ from typing import NamedTuple
 import numpy as np
 from sklearn.datasets import load_diabetes, load_digits
 
-LEVELS = 17  # A pixel of a digit is an integer from 0 to 16.
 MODULES = "argparse _pydecimal difflib inspect ipaddress logging mailbox tarfile"
 
 

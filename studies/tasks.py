@@ -10,11 +10,10 @@ import jax.numpy as jnp
 import optax
 from flax import nnx
 
-import data
-import networks
-from flow import StackedFlow, bits_per_dim
-from language_model import LENGTH, VOCABULARY, Transformer
-from resnet import ResNet
+from examples.flow import Coupling, bits_per_dim
+from examples.language_model import LENGTH, VOCABULARY, Transformer
+from examples.resnet import ResNet
+from studies import data, networks
 
 cross_entropy = optax.softmax_cross_entropy_with_integer_labels
 TRANSFORMER = Transformer(width=32, dtype=jnp.float32)
@@ -63,6 +62,18 @@ def train(task: Task, tx: optax.GradientTransformation, seed: jax.Array) -> Any:
     """The parameters after training."""
     params, keys = start(task, seed)
     return jax.lax.scan(make_step(task, tx), (params, tx.init(params)), keys)[0][0]
+
+
+class StackedFlow(nn.Module):
+    depth: int
+
+    @nn.compact
+    def __call__(self, x: jax.Array) -> tuple[jax.Array, jax.Array]:
+        layers = nn.scan(
+            Coupling, variable_axes={"params": 0}, split_rngs={"params": True}, length=self.depth
+        )
+        z, changes = layers(name="flows")(x, None)
+        return z, changes.sum(0)
 
 
 def flow(offset: float = 0.0) -> Task:

@@ -11,15 +11,9 @@ from typing import Any
 
 import jax
 
-import advice
-import faults
-import healthy_tasks
 import optaxclip as oc
-import rewinding
-import study
-import sweep
-import tasks
-from faults import FAULTS, JOURNAL, LIMITED, MODELS, PLAIN
+from studies import advice, faults, healthy_tasks, rewinding, study, sweep, tasks
+from studies.faults import FAULTS, JOURNAL, LIMITED, MODELS, PLAIN
 
 SEEDS = 3
 HEALTHY = {

@@ -10,12 +10,9 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
-import faults
-import healthy_tasks
 import optaxclip as oc
-import sweep
-import tasks
-from faults import JOURNAL, MODELS, STEPS, Plant
+from studies import faults, healthy_tasks, sweep, tasks
+from studies.faults import JOURNAL, MODELS, STEPS, Plant
 
 TOO_HIGH = [10, 100, 1000]
 GONE_BACK = ["rate changes sign", "corrupt data", "NaN weight", "NaN first moment", "NaN for good"]

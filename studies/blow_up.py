@@ -10,10 +10,11 @@ import jax
 import jax.numpy as jnp
 import optax
 
-import data
 import optaxclip as oc
-from flow import StackedFlow, bits_per_dim, make_step
+from examples.flow import bits_per_dim, make_step
 from optaxclip import plot
+from studies import data
+from studies.tasks import StackedFlow
 
 
 def main(argv: list[str] | None = None) -> dict[str, tuple[float, oc.Report]]:

@@ -8,9 +8,8 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
-import data
-import tasks
-from tasks import Task, cross_entropy
+from studies import data, tasks
+from studies.tasks import Task, cross_entropy
 
 BATCH = 32
 

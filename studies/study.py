@@ -14,10 +14,7 @@ import numpy as np
 import optax
 
 import optaxclip as oc
-import pretrained
-import study_report
-import sweep
-import tasks
+from studies import pretrained, study_report, sweep, tasks
 
 
 class Entry(NamedTuple):

@@ -11,8 +11,7 @@ from matplotlib.figure import Figure
 from tqdm import tqdm
 
 import optaxclip as oc
-import pretrained
-import tasks
+from studies import pretrained, tasks
 
 TUNED_RATE = 3e-5  # The best under a global limit of 1, in results/study.md.
 
