@@ -47,10 +47,9 @@ from optaxclip._report.host_log import with_logging
 from optaxclip._report.metrics import metrics
 from optaxclip._report.report import Report, report
 from optaxclip._settings import docstrings as _docstrings
-from optaxclip._step.assemble import with_clipping
+from optaxclip._step.assemble import stabilize, with_clipping
 from optaxclip._step.loss_scale import unscale
 from optaxclip._step.monitor import monitor
-from optaxclip._step.stabilize import stabilize
 from optaxclip._step.wrappers import brake, skip_bad_steps
 from optaxclip._stored import pickles as _pickles
 from optaxclip._tree.grouping import GLOBAL, LEAF, UNIT, labels

@@ -13,9 +13,8 @@ from optaxclip._adopt import whole_file
 from optaxclip._methods.qk import qk_clip
 from optaxclip._methods.update_ratio import clip_by_update_ratio
 from optaxclip._settings import by_name, foreign, values
-from optaxclip._step.assemble import with_clipping
+from optaxclip._step.assemble import stabilize, with_clipping
 from optaxclip._step.monitor import monitor
-from optaxclip._step.stabilize import stabilize
 from optaxclip._tree import checks
 
 _AFTER_THE_OPTIMIZER = (clip_by_update_ratio, qk_clip)

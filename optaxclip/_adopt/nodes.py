@@ -20,19 +20,14 @@ from optaxclip._methods.update_ratio import UpdateRatioState
 from optaxclip._methods.zclip import ZClipState
 from optaxclip._report.host_log import with_logging
 from optaxclip._settings.by_name import ALGORITHMS
-from optaxclip._step.assemble import with_clipping
+from optaxclip._step.assemble import stabilize, with_clipping
 from optaxclip._step.monitor import CALL_NUMBERS, monitor
-from optaxclip._step.stabilize import stabilize
-from optaxclip._step.state import encode_names
+from optaxclip._step.state import StepState, encode_names
 from optaxclip._step.wrappers import brake, skip_bad_steps
 from optaxclip._stored.kinds import ACCUMULATOR, KINDS
 from optaxclip._tree.paths import children, natural_order
 
-# A step's fields, in the order in which a chain would hold those stages.
-_STAGES = (
-    *("monitor_state", "journal_state", "accumulator_state", "guard_state", "clip_state"),
-    *("opt_state", "brake_state", "cap_state", "rewind_state", "last", "stored_names"),
-)
+_STAGES = StepState._fields  # In the order in which a chain would hold them.
 _OTHERS: list[Any] = [brake, monitor, skip_bad_steps, stabilize, with_clipping, with_logging]
 _OUR_ARGUMENTS = [set(inspect.signature(f).parameters) for f in (*ALGORITHMS.values(), *_OTHERS)]
 _LIMITS = {"max_norm", "max_value", "max_delta", "max_ratio", "threshold", "clipping", "percentile"}

@@ -14,9 +14,8 @@ import numpy as np
 
 from optaxclip._adopt import nodes
 from optaxclip._adopt.nodes import Node, first_value, is_outline, wraps
-from optaxclip._stored.kinds import ACCUMULATOR, GUARD
+from optaxclip._stored.kinds import ACCUMULATOR, GUARD, revive
 from optaxclip._stored.leaves import unflatten
-from optaxclip._stored.revival import revive
 from optaxclip._tree import checks, mesh
 from optaxclip._tree.paths import abridge
 
@@ -53,14 +52,17 @@ def upgrade_state(old_state: Any, new_state: Any) -> Any:
     """
     if any(map(is_outline, jax.tree.leaves(old_state))):
         raise TypeError("`old_state` holds only shapes. Restore the checkpoint into it first.")
-    (old, old_lifted), (new, new_lifted) = (
-        nodes.read(revive(unflatten(old_state, new_state)), "old_state"),
-        nodes.read(new_state, "new_state"),
-    )
+    old, old_lifted = nodes.read(revive(unflatten(old_state, new_state)), "old_state")
+    new, new_lifted = nodes.read(new_state, "new_state")
     moves = _moves(old, new, True)
     for (place, identity), olds in old_lifted.items():
         match = _match_windows if identity is ACCUMULATOR else _match_names
         moves += itertools.chain(*match(olds, new_lifted.get((place, identity), [])))
+
+    was, now = (any(x == "max_change" for _, x in side) for side in (old_lifted, new_lifted))
+    if was and not now and any("hyperparams" in x[0].fields for x in new_lifted.values()):
+        advice = 'is dropped, since "auto" is no hyperparameter. To keep it, pass max_change=0.005.'
+        warnings.warn(f"The injected `max_change` {advice}", stacklevel=2)
 
     leaves, structure = jax.tree.flatten(new_state)
     filled = {target.position for _, target, when in moves if not checks.is_traced(when)}
@@ -68,10 +70,8 @@ def upgrade_state(old_state: Any, new_state: Any) -> Any:
         for field, held in record.fields.items():
             for x in itertools.chain(*map(Node.arrays, held)):
                 if is_outline(x.value) and x.position not in filled:
-                    start, like = first_value(record, field), x.value
-                    leaves[x.position] = _place(
-                        np.broadcast_to(like.dtype.type(start), like.shape), like
-                    )
+                    start = x.value.dtype.type(first_value(record, field))
+                    leaves[x.position] = _place(np.broadcast_to(start, x.value.shape), x.value)
     for source, target, when in moves:
         leaves[target.position] = _convert(source, target, leaves[target.position], when)
     return jax.tree.unflatten(structure, leaves)
@@ -101,11 +101,10 @@ def _pair(
     for source, target in zip(old, new, strict=True):
         types = {type(n.value).__name__ for n in (source, target) if hasattr(n.value, "_fields")}
         fields = source.fields.keys() | target.fields.keys()
+        differ = len(types) > 1 and GUARD.marker not in fields  # A guard may join or leave a step.
         if ACCUMULATOR.marker in fields:  # Ours and Optax's each have a field the other lacks.
             fields = source.fields.keys() & target.fields.keys()
-        elif (len(types) > 1 and GUARD.marker not in fields) or bool(source.fields) != bool(
-            target.fields
-        ):
+        elif differ or bool(source.fields) != bool(target.fields):
             names = [type(node.value).__name__ for node in (source, target)]
             raise _mismatch(f"{source.where} is a {names[0]} but {target.where} is a {names[1]}")
         if target.position >= 0:

@@ -4,8 +4,6 @@ There a select after the optimizer is three times as slow as the optimizer alone
 of its state. No other file uses `jax.extend`, and later versions never import this one.
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 

@@ -141,32 +141,13 @@ def concatenate_to_sum(vectors: Sequence[jax.Array]) -> jax.Array:
     return lax.optimization_barrier(jnp.concatenate(vectors))
 
 
-def pick_each(pick: Callable[[Any], T], indices: list[np.uint32]) -> list[T]:
-    """`[pick(index) for index in indices]`, with the indices hidden from the CPU backend.
-
-    That compiles one kernel for each distinct fusion, and a constant index would make every group's
-    kernels distinct. It cannot see through a conditional. It buys only compile time: without it,
-    32 flows take three times as long on JAX 0.10.2.
-    """
-
-    def each(indices: list[Any]) -> list[T]:
-        return [pick(index) for index in indices]
-
-    def unseen() -> list[T]:
-        always, hidden = lax.optimization_barrier((jnp.array(True), indices))
-        return lax.cond(always, each, lambda hidden: each(hidden[:1]) * len(hidden), hidden)
-
-    if not indices:
-        return []
-    return lax.platform_dependent(cpu=unseen, default=lambda: each(indices))
-
-
 @jax.jit
 def settled(scalars: T) -> T:
-    """`scalars`, worked out once. It buys only compile time, and above all with rewind.
+    """`scalars`, hidden from the CPU backend, which cannot see through a conditional.
 
-    The CPU backend would copy all the logic behind them into each leaf's kernels, but it cannot see
-    through a conditional.
+    It would copy the logic behind them, or their constant values, into each leaf's kernels, and
+    then compile each of those anew. This buys only compile time: on JAX 0.10.2, a third of that
+    of `stabilize`, and two thirds of that of 32 flows.
     """
 
     def unseen() -> T:
@@ -174,6 +155,11 @@ def settled(scalars: T) -> T:
         return lax.cond(always, lambda: scalars, lambda: jax.tree.map(jnp.zeros_like, scalars))
 
     return lax.platform_dependent(cpu=unseen, default=lambda: scalars)
+
+
+def pick_each(pick: Callable[[Any], T], indices: list[np.uint32]) -> list[T]:
+    """`[pick(index) for index in indices]`, from one kernel, as `settled` has it."""
+    return settled(list(map(pick, settled(indices))))
 
 
 def unstack_last(array: jax.Array) -> list[jax.Array]:

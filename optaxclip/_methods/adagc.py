@@ -15,10 +15,8 @@ from optaxclip._methods.catch_up import FAR_BEHIND, CatchUp
 from optaxclip._norms.norms import vector_norm
 from optaxclip._tree import checks
 from optaxclip._tree.floats import as_float, pack, quotient, unpack
-from optaxclip._tree.grouping import LEAF, Nonfinite, Options, Ord, Per
-from optaxclip._tree.leaves import Stacked
+from optaxclip._tree.grouping import LEAF, Nonfinite, Options, Ord, Per, Selector, Stacked
 from optaxclip._tree.limits import Limit, OneLimit
-from optaxclip._tree.selection import Selector
 
 
 class AdaGCState(NamedTuple):

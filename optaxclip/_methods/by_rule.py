@@ -14,9 +14,7 @@ from optaxclip._clip.clip_state import shapes
 from optaxclip._clip.driver import clipper
 from optaxclip._clip.rule import Measurement, Rule, stateless
 from optaxclip._tree.floats import as_float, is_inexact
-from optaxclip._tree.grouping import GLOBAL, Nonfinite, Options, Ord, Per
-from optaxclip._tree.leaves import Stacked
-from optaxclip._tree.selection import Selector
+from optaxclip._tree.grouping import GLOBAL, Nonfinite, Options, Ord, Per, Selector, Stacked
 
 
 def clip_by_rule(

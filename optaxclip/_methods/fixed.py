@@ -10,10 +10,8 @@ import optax
 
 from optaxclip._clip.driver import clipper
 from optaxclip._clip.rule import FIXED, Measurement, stateless
-from optaxclip._tree.grouping import GLOBAL, LEAF, Nonfinite, Options, Ord, Per
-from optaxclip._tree.leaves import Stacked
+from optaxclip._tree.grouping import GLOBAL, LEAF, Nonfinite, Options, Ord, Per, Selector, Stacked
 from optaxclip._tree.limits import LimitLike
-from optaxclip._tree.selection import Selector
 
 
 def clip_by_global_norm(

@@ -11,11 +11,9 @@ from optaxclip._clip.driver import View, each_group
 from optaxclip._clip.elementwise import Bounds
 from optaxclip._clip.measured import Measured
 from optaxclip._tree import checks
-from optaxclip._tree.grouping import GLOBAL, Nonfinite, Options, Ord, Per
-from optaxclip._tree.leaves import Stacked
+from optaxclip._tree.grouping import GLOBAL, Nonfinite, Options, Ord, Per, Selector, Stacked
 from optaxclip._tree.limits import Limit, LimitLike
 from optaxclip._tree.plan import Plan
-from optaxclip._tree.selection import Selector
 
 
 def tree_norm(

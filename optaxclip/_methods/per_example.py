@@ -19,12 +19,10 @@ from optaxclip._norms.rescale import Verdict
 from optaxclip._norms.sums import Norm
 from optaxclip._tree import checks, mesh, patterns
 from optaxclip._tree.floats import as_float, is_inexact, quotient, widen
-from optaxclip._tree.grouping import GLOBAL, Nonfinite, Options, Ord, Per
-from optaxclip._tree.leaves import Stacked
+from optaxclip._tree.grouping import GLOBAL, Nonfinite, Options, Ord, Per, Selector, Stacked
 from optaxclip._tree.limits import LimitLike
 from optaxclip._tree.paths import abridge, flatten, inexact_shapes, show
 from optaxclip._tree.plan import Plan
-from optaxclip._tree.selection import Selector
 
 Reduce = Literal["mean", "sum"]
 

@@ -14,11 +14,9 @@ from optaxclip._clip.elementwise import Bounds, clamp, put_layers
 from optaxclip._clip.rule import times
 from optaxclip._tree import checks, mesh
 from optaxclip._tree.floats import as_float, is_inexact, safe_hypot, safe_sqrt, widen
-from optaxclip._tree.grouping import GLOBAL, Nonfinite, Options
-from optaxclip._tree.leaves import Stacked
+from optaxclip._tree.grouping import GLOBAL, Nonfinite, Options, Selector, Stacked
 from optaxclip._tree.limits import Limit, LimitLike
 from optaxclip._tree.paths import flatten, inexact_shapes
-from optaxclip._tree.selection import Selector
 
 
 class SpamState(NamedTuple):

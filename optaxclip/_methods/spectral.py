@@ -17,11 +17,10 @@ from optaxclip._clip.elementwise import Bounds, counting, put_layers
 from optaxclip._tree import checks, mesh
 from optaxclip._tree.axes import Axis, InputAxes
 from optaxclip._tree.floats import safe_sqrt, widen
-from optaxclip._tree.grouping import GLOBAL, Nonfinite, Options
+from optaxclip._tree.grouping import GLOBAL, Nonfinite, Options, Selector
 from optaxclip._tree.leaves import Leaf, Stacked
 from optaxclip._tree.limits import Limit, LimitLike
 from optaxclip._tree.plan import Plan
-from optaxclip._tree.selection import Selector
 
 _EACH: dict[str, Any] = {"axis": (-2, -1), "keepdims": True}
 _matmul = functools.partial(jnp.matmul, precision=lax.Precision.HIGHEST)

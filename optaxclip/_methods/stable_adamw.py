@@ -14,8 +14,7 @@ from optaxclip._clip.driver import View
 from optaxclip._clip.measured import Measured
 from optaxclip._tree import checks, mesh
 from optaxclip._tree.floats import as_float, cast_like, is_inexact, widen
-from optaxclip._tree.grouping import LEAF, Options
-from optaxclip._tree.leaves import Stacked
+from optaxclip._tree.grouping import LEAF, Options, Stacked
 from optaxclip._tree.paths import flatten
 
 _EPS_ROOT = 1e-30  # Far below any eps. It keeps derivatives finite where a moment is zero.

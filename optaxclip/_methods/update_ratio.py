@@ -13,10 +13,8 @@ from optaxclip._clip.driver import clipper
 from optaxclip._clip.rule import Measurement, Rule, times
 from optaxclip._tree import checks
 from optaxclip._tree.floats import as_float
-from optaxclip._tree.grouping import GLOBAL, Nonfinite, Options, Ord, Per
-from optaxclip._tree.leaves import Stacked
+from optaxclip._tree.grouping import GLOBAL, Nonfinite, Options, Ord, Per, Selector, Stacked
 from optaxclip._tree.limits import LimitLike
-from optaxclip._tree.selection import Selector
 
 
 class UpdateRatioState(NamedTuple):

@@ -7,10 +7,8 @@ from typing import Any
 import optax
 
 from optaxclip._clip.elementwise import Bounds, counting
-from optaxclip._tree.grouping import GLOBAL, Nonfinite, Options
-from optaxclip._tree.leaves import Stacked
+from optaxclip._tree.grouping import GLOBAL, Nonfinite, Options, Selector, Stacked
 from optaxclip._tree.limits import Limit, LimitLike
-from optaxclip._tree.selection import Selector
 
 
 def clip_by_value(

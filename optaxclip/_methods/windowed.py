@@ -15,10 +15,8 @@ from optaxclip._clip.rule import Measurement, Rule, times, tiny_std
 from optaxclip._clip.windows import Window
 from optaxclip._tree import checks
 from optaxclip._tree.floats import as_float
-from optaxclip._tree.grouping import GLOBAL, Nonfinite, Options, Ord, Per
-from optaxclip._tree.leaves import Stacked
+from optaxclip._tree.grouping import GLOBAL, Nonfinite, Options, Ord, Per, Selector, Stacked
 from optaxclip._tree.limits import LimitLike
-from optaxclip._tree.selection import Selector
 
 _CEILING = 100  # Times the median: the most that recurring norms can raise the limit to.
 _WILD_ONES = 2  # Of the norms above that, so many do not count as recurring.

@@ -15,10 +15,8 @@ from optaxclip._clip.rule import Measurement, Rule, tiny_std
 from optaxclip._methods.catch_up import FAR_BEHIND, CatchUp
 from optaxclip._tree import checks
 from optaxclip._tree.floats import as_float, pack, safe_hypot, safe_sqrt, unpack
-from optaxclip._tree.grouping import GLOBAL, Nonfinite, Options, Ord, Per
-from optaxclip._tree.leaves import Stacked
+from optaxclip._tree.grouping import GLOBAL, Nonfinite, Options, Ord, Per, Selector, Stacked
 from optaxclip._tree.limits import LimitLike
-from optaxclip._tree.selection import Selector
 
 Mode = Literal["reciprocal", "mean", "max"]
 

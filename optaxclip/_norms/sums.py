@@ -108,28 +108,20 @@ class _AtLeastOne(Form, abc.ABC):
 
         def in_float64() -> list[Any]:
             with versions.enable_x64():
-                gather = (
-                    self._float32_first
-                    if self.p == 2 and routing.filled is not None
-                    else self._wide
-                )
-                return list(map(self._of_float64, gather(leaves, routing)))
+                return list(map(self._of_float64, self._wide_sums(leaves, routing)))
 
         fits = self.dtype == np.float32 and self.p <= 7
         return xla.on_cpu(in_float64, directly) if fits else directly()
 
-    def _wide(self, leaves: Sequence[jax.Array], routing: Routing) -> list[Any]:
-        return routing.gather(self._in_float64, leaves)
-
-    def _float32_first(self, leaves: Sequence[jax.Array], routing: Routing) -> list[Any]:
-        """The same for AGC's table. Down columns, float64 takes over twice as long, so it waits
-        for a unit whose float32 sum is near either end of the range, or is zero."""
-        (sums,) = routing.gather(self._plain, leaves)
-        is_sure = (sums > _least_sure(self.dtype)) & (sums < 1 / _least_sure(self.dtype))
-        is_sure = (is_sure | ~jnp.asarray(routing.filled)).all()
-        return lax.cond(
-            is_sure, lambda: [real(sums, "float64")], lambda: self._wide(leaves, routing)
-        )
+    def _wide_sums(self, leaves: Sequence[jax.Array], routing: Routing) -> list[Any]:
+        """Down AGC's columns, float64 takes over twice as long. So there it is only used if one of
+        the float32 sums is near either end of the range, or is zero."""
+        exactly = functools.partial(routing.gather, self._in_float64, leaves)
+        if self.p != 2 or (filled := routing.filled) is None:
+            return exactly()
+        (sums,), least = routing.gather(self._plain, leaves), _least_sure(self.dtype)
+        are_sure = (((sums > least) & (sums < 1 / least)) | ~filled).all()
+        return lax.cond(are_sure, lambda: [real(sums, "float64")], exactly)
 
     @_for_each_shape
     def _in_float64(self, x: jax.Array, over: Reduction) -> jax.Array:

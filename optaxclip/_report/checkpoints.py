@@ -15,7 +15,7 @@ import jax
 import numpy as np
 
 from optaxclip._report.arrays import is_finite
-from optaxclip._stored.revival import FIELD_NAMES
+from optaxclip._stored.kinds import FIELD_NAMES
 from optaxclip._tree.floats import is_inexact
 from optaxclip._tree.paths import flatten, natural_order
 
@@ -129,10 +129,8 @@ def _orbax(path: pathlib.Path, arrays: bool) -> Any:
                 batches, held = [*batches, set()], size
             batches[-1].add(position)
 
-    # As NumPy's, they need no mesh.
-    on_host = jax.tree.unflatten(
-        structure, [ocp.RestoreArgs(restore_type=np.ndarray)] * len(stored)
-    )
+    as_numpy = ocp.RestoreArgs(restore_type=np.ndarray)  # As NumPy's, they need no mesh.
+    on_host = jax.tree.unflatten(structure, [as_numpy] * len(stored))
 
     def restore(batch: set[int]) -> None:
         item = jax.tree.unflatten(structure, [0 if i in batch else ... for i in range(len(stored))])

@@ -5,11 +5,9 @@ from __future__ import annotations
 import math
 from typing import Any
 
-from optaxclip._tree.grouping import GLOBAL, LEAF, UNIT, Options, Per
-from optaxclip._tree.leaves import Stacked
+from optaxclip._tree.grouping import GLOBAL, LEAF, UNIT, Options, Per, Selector, Stacked
 from optaxclip._tree.paths import flatten, is_hole, natural_order, show
 from optaxclip._tree.plan import LEFT_OUT
-from optaxclip._tree.selection import Selector
 
 
 def describe(

@@ -215,12 +215,8 @@ def _events(given: Norms, factors: Any, groups: list[str]) -> Iterator[tuple[str
         (group, *others), has_source = source_of_spike(groups, surprise[run, :, step], alive[run])
         factor = number(factors[run, groups.index(group), step])
         text = f"{group} is {factor} times its median{_more(others, 'spike')}"
-        yield (
-            group,
-            run,
-            step,
-            text if has_source else f"all groups spike, to {factor} times at most",
-        )
+        text = text if has_source else f"all groups spike, to {factor} times at most"
+        yield group, run, step, text
     if given.spoiled.any():
         step, run = np.argwhere(given.spoiled.any(axis=1).T)[0]
         bad, names = given.spoiled[run, :, step], np.array(groups, object)

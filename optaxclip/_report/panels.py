@@ -104,10 +104,8 @@ def _of_monitor(history: History, monitor: Reading) -> Norms:
 
 
 def _of_guard(history: History, guard: Reading) -> Norms:
-    flag, rose = (
-        history.series(guard, "skipped") == 1,
-        _rose(history.series(guard, "skipped_steps")),
-    )
+    flag = history.series(guard, "skipped") == 1
+    rose = _rose(history.series(guard, "skipped_steps"))
     norm = history.series(guard, "norm")
     # With accumulation, the flag stays up until the next step.
     fresh = flag & (rose | (np.arange(flag.shape[-1]) == 0))

@@ -1,7 +1,5 @@
 """Finding the states that keep figures, in any tree, and fetching them without the large arrays."""
 
-from __future__ import annotations
-
 import dataclasses
 from typing import Any, Generic, Literal, TypeVar
 
@@ -14,9 +12,9 @@ from optaxclip._clip.clip_state import ClipState
 from optaxclip._clip.windows import Window
 from optaxclip._methods.update_ratio import UpdateRatioState
 from optaxclip._step.accumulator import AccumulatorState
+from optaxclip._step.batch import StepInfo
 from optaxclip._step.brake import BrakeState
 from optaxclip._step.guard import GuardState, SkipState
-from optaxclip._step.info import StepInfo
 from optaxclip._step.journal import RECENT, JournalState
 from optaxclip._step.monitor import MonitorState
 from optaxclip._step.snapshot import RewindState

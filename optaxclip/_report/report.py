@@ -15,9 +15,8 @@ from optaxclip._report import arrays, checkpoints, parts
 from optaxclip._report.findings.note import Harm, Kind, Note, counted
 from optaxclip._report.findings.run import Clipper, Run
 from optaxclip._report.findings.verdict import blind_spots, find, last_good_call
-from optaxclip._stored.kinds import KINDS
-from optaxclip._stored.revival import revive
-from optaxclip._tree.paths import abridge
+from optaxclip._stored.kinds import KINDS, revive
+from optaxclip._tree.paths import abridge, instances
 
 _MOST_FINDINGS = 6  # On the page.
 _NOTHING = "This state holds no clipper, guard or monitor that keeps figures."
@@ -99,9 +98,8 @@ class Case:
 
     @classmethod
     def of(cls, tree: Any, name: str) -> Case:
-        tree = revive(tree)
-        found = map(type, jax.tree.leaves(tree, _is_ours))
-        if not any(x.__module__.startswith("optaxclip.") for x in found):
+        ours = tuple(kind for kind in KINDS if kind.__module__.startswith("optaxclip."))
+        if not instances(tree := revive(tree), ours):
             raise ValueError(
                 f"{name} holds no state of optaxclip's. It needs that of an optimizer that has "
                 "oc.stabilize, oc.with_clipping, oc.monitor() or one of the clippers."
@@ -139,10 +137,6 @@ class Case:
         events = frozenset((i, *_identity(x)) for i, own in self.notes.items() for x in own)
         findings = tuple(_finding(*each) for each in worded)
         return Report(findings, suspects, "\n\n".join(blocks), events, self.last_good_call)
-
-
-def _is_ours(node: Any) -> bool:
-    return type(node) in KINDS and type(node).__module__.startswith("optaxclip.")
 
 
 def _identity(note: Note) -> tuple[Any, ...]:
@@ -215,6 +209,8 @@ def _counts(runs: list[Run]) -> str:
         text = f"{span([x.steps for x in guards], 'step')}, {skipped} skipped"
         if guards[0].calls < first.calls:
             said.append(f"since `{guards[0].name}` joined, {text}")
+        elif len(first.guards) > 1:
+            said.append(f"`{guards[0].name}` took {text}")
         else:
             said[-1] += f", {text}"
     said += [clipped(f"`{x[0].name}` clipped", x) for x in each("clippers")]

@@ -53,18 +53,8 @@ ALGORITHMS: dict[str, Callable[..., optax.GradientTransformationExtraArgs]] = {
 _ALIASES = {function.__name__: name for name, function in ALGORITHMS.items() if name != "none"}
 _ALIASES |= {name.removesuffix("_norm"): name for name in ALGORITHMS} | {"norm": "global_norm"}
 METHOD_KEYS = {key for f in ALGORITHMS.values() for key in inspect.signature(f).parameters}
-_STEP_KEYS = (
-    "brake",
-    "typical_loss",
-    "rewind",
-    "accumulate",
-    "weight_by",
-    "skip_above",
-    "skip_ratio",
-    "skip_sigma",
-    "monitor",
-    "clipper",
-)
+_STEP_KEYS = {"brake", "typical_loss", "rewind", "accumulate", "weight_by", "monitor", "clipper"}
+_STEP_KEYS |= {"skip_above", "skip_ratio", "skip_sigma"}
 _WHOLE_STEP = "Build the whole step with oc.from_config(config, optimizer)."
 
 

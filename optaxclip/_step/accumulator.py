@@ -19,9 +19,8 @@ from optaxclip._clip.measured import Measured
 from optaxclip._compat import xla
 from optaxclip._step.batch import Batch
 from optaxclip._tree import checks, mesh
-from optaxclip._tree.floats import as_float, cast_like, is_inexact, widen
+from optaxclip._tree.floats import as_float, cast_like, is_inexact, widen, zeros
 from optaxclip._tree.paths import inexact_shapes, show
-from optaxclip._tree.plan import Plan
 
 Every = int | Callable[[jax.Array], ArrayLike]
 
@@ -51,20 +50,16 @@ class Accumulator:
     every: Every
     weighted: bool
 
-    def init(self, plan: Plan, params: Any) -> AccumulatorState:
+    def init(self, params: Any) -> AccumulatorState:
+        def blank(x: Any) -> jax.Array | None:
+            return jnp.zeros_like(widen(mesh.not_reduced(x))) if is_inexact(x) else None
+
         return AccumulatorState(
-            mini_step=jnp.zeros((), jnp.int32),
-            gradient_step=jnp.zeros((), jnp.int32),
-            acc_grads=jax.tree.map(
-                lambda x: jnp.zeros_like(widen(mesh.not_reduced(x))) if is_inexact(x) else None,
-                plan.only_selected(params),
-            ),
-            acc_loss=jnp.zeros((), float),
-            has_loss=jnp.zeros((), bool),
+            **zeros(jnp.int32, "mini_step", "gradient_step"),
+            **zeros(jnp.int32, "batches_seen", "dropped_batches", "consecutive_drops"),
+            **zeros(float, "acc_loss") | zeros(bool, "has_loss"),
+            acc_grads=jax.tree.map(blank, params),
             acc_weight=jnp.zeros((), float) if self.weighted else None,
-            batches_seen=jnp.zeros((), jnp.int32),
-            dropped_batches=jnp.zeros((), jnp.int32),
-            consecutive_drops=jnp.zeros((), jnp.int32),
         )
 
     def add(self, state: Any, batch: Batch) -> tuple[Added, AccumulatorState]:
@@ -72,7 +67,7 @@ class Accumulator:
         self._check(state, batch)
         count = jnp.where(batch.rewind, 0, state.mini_step)
         before = as_float(jnp.where(batch.rewind, 0, state.acc_weight) if self.weighted else count)
-        good = ~batch.force_skip & jnp.isfinite(batch.norm) & jnp.isfinite(before + batch.weight)
+        good = ~batch.force_skip & jnp.isfinite(batch.norm()) & jnp.isfinite(before + batch.weight)
         if batch.loss is not None:
             good &= jnp.isfinite(batch.loss)
         weight = jnp.where(good, batch.weight, 0)
@@ -97,13 +92,10 @@ class Accumulator:
         has_loss = state.has_loss & is_open
         loss = jnp.where(has_loss, state.acc_loss, 0)
         if batch.loss is not None:
-            loss = jnp.where(
-                good & ~has_loss, cast_like(batch.loss, loss), fold_in(batch.loss, loss)
-            )
-            has_loss, mean = (
-                has_loss | good,
-                mean._replace(loss=loss, extra=batch.extra | {"value": loss}),
-            )
+            first = cast_like(batch.loss, loss)
+            loss = jnp.where(good & ~has_loss, first, fold_in(first, loss))
+            has_loss |= good
+            mean = mean._replace(loss=loss, extra=batch.extra | {"value": loss})
 
         count = count_if(count, good)
         wanted = self.every(state.gradient_step) if callable(self.every) else self.every

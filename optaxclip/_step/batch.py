@@ -1,4 +1,4 @@
-"""What goes into a step: the gradients, and what `update` is told beside them."""
+"""What goes into a step, and what comes out beside the updates."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ import numpy as np
 from optaxclip._clip.measured import Measured
 from optaxclip._step.loss_scale import checked_scale
 from optaxclip._tree import checks, mesh
-from optaxclip._tree.floats import as_float
+from optaxclip._tree.floats import as_float, zeros
 from optaxclip._tree.grouping import Options
 from optaxclip._tree.plan import Plan
 
@@ -32,7 +32,7 @@ class Batch(NamedTuple):
     flush: Any = False
     rewind: Any = False  # Whether to go back to the snapshot.
     force_skip: Any = False  # Whether to skip it whatever its norm, and keep it out of any history.
-    excused: Any = False  # Whether such a skip was asked for, and so says nothing of the weights.
+    skip_requested: Any = False  # Whether that was asked for, and so says nothing of the weights.
 
     @classmethod
     def of(cls, plan: Plan, grads: Measured, params: Any, extra: dict[str, Any]) -> Batch:
@@ -44,10 +44,12 @@ class Batch(NamedTuple):
             return batch
         return batch._replace(loss=batch.agreed(value, "value", "the scalar loss, averaged"))
 
-    @property
     def norm(self) -> jax.Array:
         """The gradient's L2 norm. It is finite if and only if the gradient is."""
         return self.grads.norm(self.plan)
+
+    def loss_or_zero(self) -> jax.Array:
+        return jax.lax.stop_gradient(as_float(0 if self.loss is None else self.loss))
 
     def agreed(self, value: Any, keyword: str, meaning: str) -> jax.Array:
         """One number, averaged over the devices that must reach the same decision."""
@@ -61,7 +63,7 @@ class Batch(NamedTuple):
         # Without `specs`, the devices may be in loops of their own, and must not wait for others.
         for axis in mesh.unmarked_axes() if self.plan.has_specs else ():
             if axis not in split_over:
-                replicas = mesh.is_same_over(axis, self.norm)
+                replicas = mesh.is_same_over(axis, self.norm())
                 number = jnp.where(replicas, mesh.pmean(number, (axis,)), number)
         return number
 
@@ -74,22 +76,44 @@ class Batch(NamedTuple):
         return self.agreed(truth, keyword, "one boolean") > 0
 
 
+class StepInfo(NamedTuple):
+    """What happened at one call. Zero stands for what was not done, or not measured."""
+
+    stepped: jax.Array  # Whether the optimizer's update was taken.
+    dropped: jax.Array  # Whether the accumulator refused this micro-batch.
+    skipped: jax.Array  # Whether a step was due, and was not taken.
+    update_nonfinite: jax.Array  # Whether the optimizer made a NaN or Inf of a finite gradient.
+    rewound: jax.Array  # By how many calls the run went back.
+    grad_norm: jax.Array  # Of this call's gradient. It is finite if and only if that was.
+    norm_before_clip: jax.Array  # This and the next are of the step's, as the clipper measures it.
+    norm_after_clip: jax.Array
+    update_norm: jax.Array  # After the brake, the cap and rewind's pace.
+    update_factor: jax.Array  # What the brake and the cap left of the optimizer's update.
+
+    @classmethod
+    def blank(cls) -> StepInfo:
+        flags = zeros(bool, "stepped", "dropped", "skipped", "update_nonfinite")
+        fields = zeros(float, *cls._fields) | flags | zeros(jnp.int32, "rewound")
+        return cls(**fields)
+
+
 def read_batch(
-    options: Options, weight_by: str | None, updates: Any, params: Any, extra: dict[str, Any]
+    updates: Any, params: Any, extra: Any, options: Options, weight_by: str | None, rewinds: bool
 ) -> Batch:
-    """Unscales the gradients, and takes `skip`, `flush` and the weight out of `extra`."""
+    """Unscales the gradients, and takes the step's own keywords out of `extra`."""
     plan = options.plan(updates)
     scale, invalid = checked_scale(extra.get("loss_scale"), 1)
     batch = Batch.of(plan, Measured.of_step(updates, scale, plan.left_out), params, extra)
     weight = as_float(1)
     if weight_by is not None:
         weight = as_float(checks.given_weight(extra.pop(weight_by, None), weight_by))
-        weight = jnp.where(weight >= 0, weight, jnp.inf)
+        weight = jnp.where(weight >= 0, weight, jnp.inf)  # So one bad device spoils the mean.
         weight = batch.agreed(weight, weight_by, "one total weight")
     skip = batch.flag(extra.pop("skip", None), "skip") | batch.flag(invalid, "loss_scale")
     skip |= jnp.isinf(weight)
-    flush = batch.flag(extra.pop("flush", None), "flush")
-    return batch._replace(weight=weight, flush=flush, force_skip=skip, excused=skip | (weight == 0))
+    batch = batch._replace(weight=weight, force_skip=skip, skip_requested=skip | (weight == 0))
+    rewind = rewinds and batch.flag(extra.pop("rewind", None), "rewind")
+    return batch._replace(flush=batch.flag(extra.pop("flush", None), "flush"), rewind=rewind)
 
 
 def named_keywords(*transformations: Any) -> set[str]:

@@ -16,7 +16,7 @@ from optaxclip._clip import clip_state, windows
 from optaxclip._clip.measured import Measured
 from optaxclip._clip.windows import Window
 from optaxclip._tree import checks
-from optaxclip._tree.floats import as_float, cast_like
+from optaxclip._tree.floats import as_float, cast_like, zeros
 from optaxclip._tree.plan import Plan
 
 SHARE = 0.1
@@ -69,31 +69,37 @@ class Brake:
 
     def init(self) -> BrakeState:
         return BrakeState(
-            brake_steps=jnp.zeros((), jnp.int32),
-            slowed_steps=jnp.zeros((), jnp.int32),
-            last_factor=jnp.zeros((), float),
-            last_risk=jnp.zeros((), float),
-            held_risk=jnp.zeros((), float),
-            first_loss=jnp.zeros((), float),
-            lowest_loss=jnp.zeros((), float),
-            began_at_zero=jnp.zeros((), bool),
+            **zeros(jnp.int32, "brake_steps", "slowed_steps"),
+            **zeros(float, "last_factor", "last_risk", "held_risk", "first_loss", "lowest_loss"),
+            **zeros(bool, "began_at_zero"),
             risks=windows.empty(1, _WINDOW),
             losses=windows.empty(1, _WINDOW),
         )
 
-    def shorten(
-        self, state: Any, updates: Measured, plan: Plan, grads: LayerNorms, loss: jax.Array | None
-    ) -> tuple[Measured, BrakeState]:
-        """`plan` is that of the `updates`, which the optimizer made of gradients of these norms."""
+    def risk(self, grads: LayerNorms, updates: Measured, plan: Plan) -> jax.Array:
+        """The sum, over the layers, of the gradient's norm times the update's.
+
+        To first order, the step cannot change its batch's loss by more.
+        """
+        if [leaf.path for leaf in plan.chosen] != [leaf.path for leaf in grads.layers.chosen]:
+            raise ValueError(
+                "The brake needs an update for each gradient, but `optimizer` returns another "
+                "tree. Put optax.lookahead, or whatever changes the tree, outside the step."
+            )
+        risk = (grads.norms * LayerNorms.of(updates, plan, grads.stacks).norms).sum()
+        return jnp.minimum(risk, jnp.finfo(risk.dtype).max)
+
+    def update(self, state: Any, risk: jax.Array, loss: Any) -> tuple[jax.Array, BrakeState]:
+        """The factor for a step that could change the loss by `risk`, and the new state."""
         if loss is None and self.typical_loss is None:
             raise TypeError(
                 "The brake needs the loss: call update(grads, state, params, value=loss). If your "
                 "loop hides it, give the brake a typical_loss=, such as the untrained model's "
                 "loss. TrainState.apply_gradients passes no keywords on, unless you override it."
             )
-        told = self.share, self.typical_loss, _risk(grads, updates, plan), loss, state
-        factor, new = _update(*lax.stop_gradient(told))
-        return updates.times(factor, plan), cast_like(new, state)
+        given = self.share, self.typical_loss, risk, loss, state
+        factor, new = _update(*lax.stop_gradient(given))
+        return factor, cast_like(new, state)
 
 
 def choose_brake(brake: Any, typical_loss: ArrayLike | None) -> Brake | None:
@@ -117,25 +123,10 @@ def checked_brake(share: Any, typical_loss: Any, argument: str, others: str = ""
     return Brake(share, typical_loss)
 
 
-def _risk(grads: LayerNorms, updates: Measured, plan: Plan) -> jax.Array:
-    """The sum, over the layers, of the gradient's norm times the update's.
-
-    To first order, the step cannot change its batch's loss by more.
-    """
-    if [leaf.path for leaf in plan.chosen] != [leaf.path for leaf in grads.layers.chosen]:
-        raise ValueError(
-            "The brake needs an update for each gradient, but `optimizer` returns another "
-            "tree. Put optax.lookahead, or whatever changes the tree, outside the step."
-        )
-    risk = (grads.norms * LayerNorms.of(updates, plan, grads.stacks).norms).sum()
-    return jnp.minimum(risk, jnp.finfo(risk.dtype).max)
-
-
 @jax.jit
 def _update(
     share: ArrayLike, typical_loss: Any, risk: jax.Array, loss: jax.Array | None, state: BrakeState
 ) -> tuple[jax.Array, BrakeState]:
-    """The factor for this step, and the new state."""
     state = state._replace(brake_steps=optax.safe_increment(state.brake_steps), last_risk=risk)
     state = _hold(state, risk)
     state = state if loss is None else _follow(state, loss)

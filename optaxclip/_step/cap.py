@@ -3,7 +3,6 @@
 import dataclasses
 from typing import Any
 
-from optaxclip._clip.clip_state import ClipState
 from optaxclip._clip.driver import Clipped, Clipper
 from optaxclip._clip.measured import Measured
 from optaxclip._methods.fixed import clip_by_global_norm
@@ -23,10 +22,7 @@ class Cap:
     clipper: Clipper
     has_limit: bool
 
-    def init(self, params: Any) -> ClipState:
-        return self.clipper.init(params)
-
-    def shorten(self, state: Any, updates: Measured, params: Any) -> Clipped:
+    def apply(self, state: Any, updates: Measured, params: Any) -> Clipped:
         if params is None and self.has_limit:
             raise ValueError(
                 "stabilize caps each update by the size of the weights, so call "

@@ -5,7 +5,7 @@ clipper's result is measured afresh.
 """
 
 import dataclasses
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -17,21 +17,34 @@ from optaxclip._clip.driver import Clipped, Clipper, View
 from optaxclip._clip.elementwise import ClipByValueState
 from optaxclip._clip.measured import Measured
 from optaxclip._methods.qk import QKClipState
+from optaxclip._norms.norms import vector_norm
 from optaxclip._step.batch import Batch
 from optaxclip._step.brake import LayerNorms
+from optaxclip._step.conditional import tentatively
 from optaxclip._step.guard import square_overflows
 from optaxclip._tree.floats import as_float
 from optaxclip._tree.grouping import Options
+from optaxclip._tree.paths import instances
+
+CLIPPER_STATES = ClipState | ClipByValueState
+
+
+class ClippedBatch(NamedTuple):
+    grads: Any  # For the optimizer, so with the excluded leaves as they came.
+    clip_state: Any
+    before: Any  # This and the next are the clipper's own norms, or zero if it takes none.
+    after: Any
+    layer_norms: Any  # For a brake, or else None.
 
 
 @dataclasses.dataclass(frozen=True)
 class Clip:
     clipper: optax.GradientTransformationExtraArgs
     options: Options  # The step's.
+    for_brake: bool
 
     def init(self, params: Any) -> Any:
-        state = self.clipper.init(params)
-        if QKClipState in map(type, jax.tree.leaves(state, lambda x: type(x) is QKClipState)):
+        if instances(state := self.clipper.init(params), QKClipState):
             raise TypeError(
                 "`clipper` holds qk_clip, which acts on updates and not on gradients. Put it after "
                 "the optimizer: with_clipping(optax.chain(optimizer, oc.qk_clip()), clipper)."
@@ -39,49 +52,43 @@ class Clip:
         return state
 
     def measure(self, batch: Batch) -> View | None:
-        """Call it before anything else asks for a norm, which can then reuse the sums by layer."""
-        if isinstance(self.clipper, Clipper):
-            return self.clipper.view(batch.grads, batch.params, batch.extra)
-        return None
+        """Call it before `batch.norm`, which can then reuse the clipper's sums by layer."""
+        is_ours = isinstance(self.clipper, Clipper)
+        return self.clipper.view(batch.grads, batch.params, batch.extra) if is_ours else None
 
-    def apply(self, state: Any, batch: Batch, view: View | None) -> Clipped:
-        """Its `grads` are None if the clipper left them alone, as one that only watches does."""
-        tree = batch.grads.tree
-        if view:
-            clipped = self.clipper.clip(view, state, batch.extra)
-        else:
-            clipped = Clipped(*self.clipper.update(tree, state, batch.params, **batch.extra))
-        return clipped._replace(grads=None) if clipped.grads is tree else clipped
+    def attempt(
+        self, state: Any, batch: Batch, view: View | None, allowed: jax.Array
+    ) -> tuple[jax.Array, ClippedBatch]:
+        """Whether to step: if that is `allowed`, and the optimizer can square the result."""
+        given, plan = batch.grads, batch.plan
+        stacks = view.plan if view and view.splits_as(plan) else None
+        unchanged = False  # Whether the clipper returns its very input, as one that watches does.
 
-    def overflows(self, batch: Batch, view: View | None, clipped: Clipped) -> jax.Array:
-        """Whether the result is not finite, or too large for the optimizer to square."""
-        plan = batch.plan
-        if clipped.grads is None:
-            norm = batch.norm
-        elif view and clipped.outcome and view.tells_of(plan):
-            rest = batch.grads.norm(plan.only(i for i in plan.groups if i not in view.plan.groups))
-            norms = jnp.append(as_float(clipped.outcome.norm_after), as_float(rest))
-            norm = jnp.linalg.norm(lax.stop_gradient(norms))
-        else:
-            norm = Measured(clipped.grads).norm(self.options.plan(clipped.grads))
-        return square_overflows(norm, plan.chosen)
+        def clip() -> tuple[jax.Array, Clipped]:
+            nonlocal unchanged
+            if view:
+                done = self.clipper.clip(view, state, batch.extra)
+            else:
+                done = Clipped(*self.clipper.update(given.tree, state, batch.params, **batch.extra))
+            if unchanged := done.grads is given.tree:
+                norm = batch.norm()
+            elif view and done.outcome and view.tells_of(plan):
+                rest = given.norm(plan.only(i for i in plan.groups if i not in view.plan.groups))
+                norms = jnp.append(as_float(done.outcome.norm_after), as_float(rest))
+                norm = jnp.linalg.norm(lax.stop_gradient(norms))
+            else:
+                norm = Measured(done.grads).norm(self.options.plan(done.grads))
+            return allowed & ~square_overflows(norm, plan.chosen), done
 
-    def layer_norms(self, batch: Batch, view: View | None, clipped: Clipped) -> LayerNorms:
-        """Of the result. Stacks are cut into layers as the clipper has them."""
-        stacks = view.plan if view and view.splits_as(batch.plan) else None
-        if clipped.grads is None:
-            return LayerNorms.of(batch.grads, batch.plan, stacks)
-        if view and stacks and view.scales_whole and clipped.outcome:
-            given = LayerNorms.of(batch.grads, batch.plan, stacks)
-            return given._replace(norms=view.shrink(given.norms, given.layers, clipped.outcome))
-        return LayerNorms.of(Measured(clipped.grads), self.options.plan(clipped.grads), stacks)
+        def layer_norms() -> LayerNorms:
+            if unchanged:
+                return LayerNorms.of(given, plan, stacks)
+            if view and stacks and view.scales_whole and outcome:
+                whole = LayerNorms.of(given, plan, stacks)
+                return whole._replace(norms=view.shrink(whole.norms, whole.layers, outcome))
+            return LayerNorms.of(Measured(grads), self.options.plan(grads), stacks)
 
-
-def for_optimizer(batch: Batch, clipped: Clipped) -> Any:
-    """The clipped gradients, with the excluded leaves as they came."""
-    tree = batch.grads.tree if clipped.grads is None else clipped.grads
-    return batch.plan.left_out.copy(batch.grads.given, tree)
-
-
-def is_clipper_state(state: Any) -> bool:
-    return isinstance(state, ClipState | ClipByValueState)
+        go, (grads, new_state, outcome) = tentatively(clip)
+        before, after = map(vector_norm, outcome[:2]) if outcome else (0.0, 0.0)
+        handed, by_layer = plan.left_out.copy(given.given, grads), self.for_brake and layer_norms()
+        return go, ClippedBatch(handed, new_state, before, after, by_layer or None)

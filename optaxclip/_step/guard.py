@@ -1,7 +1,5 @@
 """The guard: deciding whether a step's gradient and loss are to be trusted."""
 
-from __future__ import annotations
-
 import dataclasses
 import math
 import warnings
@@ -10,15 +8,13 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import optax
-from jax import lax
 from jax.typing import ArrayLike
 
 from optaxclip._clip import clip_state, windows
 from optaxclip._clip.windows import Window
-from optaxclip._step.batch import Batch
-from optaxclip._step.info import StepInfo
+from optaxclip._step.batch import Batch, StepInfo
 from optaxclip._tree import checks
-from optaxclip._tree.floats import as_float, cast_like, is_inexact, widest_real
+from optaxclip._tree.floats import as_float, cast_like, is_inexact, widest_real, zeros
 from optaxclip._tree.limits import Limit, OneLimit
 from optaxclip._tree.paths import flatten, show
 
@@ -88,10 +84,8 @@ class Guard:
         return GuardState(
             prefix=clip_state.store_prefix(self.name),
             signature=clip_state.signature(self.name),
-            last_norm=jnp.zeros((), float),
-            steps_seen=jnp.zeros((), jnp.int32),
-            skipped_steps=jnp.zeros((), jnp.int32),
-            consecutive_skips=jnp.zeros((), jnp.int32),
+            **zeros(float, "last_norm"),
+            **zeros(jnp.int32, "steps_seen", "skipped_steps", "consecutive_skips"),
             history=self._first_history(),
         )
 
@@ -160,8 +154,8 @@ def choose_guard(
 
 def _norm_and_loss(batch: Batch, norm: jax.Array) -> tuple[jax.Array, jax.Array]:
     """Both in one vector, and whether each is known."""
-    loss = lax.stop_gradient(as_float(0 if batch.loss is None else batch.loss))
-    return jnp.stack([as_float(norm), loss]), jnp.array([True, batch.loss is not None])
+    known = jnp.array([True, batch.loss is not None])
+    return jnp.stack([as_float(norm), batch.loss_or_zero()]), known
 
 
 def _is_withdrawn(batch: Batch) -> jax.Array:

@@ -10,7 +10,7 @@ from jax import lax
 from optaxclip._clip import clip_state, windows
 from optaxclip._clip.windows import Window
 from optaxclip._norms.norms import vector_norm
-from optaxclip._step.info import StepInfo
+from optaxclip._step.batch import StepInfo
 from optaxclip._tree.floats import as_float, cast_like
 
 EVENTS = 32

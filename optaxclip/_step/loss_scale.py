@@ -10,8 +10,7 @@ import optax
 
 from optaxclip._tree import checks
 from optaxclip._tree.floats import as_float, unscaled
-from optaxclip._tree.grouping import Options
-from optaxclip._tree.selection import Selector
+from optaxclip._tree.grouping import Options, Selector
 
 
 def unscale(*, exclude: Selector = None) -> optax.GradientTransformationExtraArgs:

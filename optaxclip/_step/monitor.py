@@ -12,15 +12,12 @@ import optax
 from optaxclip._clip import clip_state
 from optaxclip._clip.measured import Measured
 from optaxclip._compat import xla
-from optaxclip._step.batch import Batch
-from optaxclip._step.info import StepInfo
+from optaxclip._step.batch import Batch, StepInfo
 from optaxclip._step.journal import TRACKS, Entry, JournalState, initial, note
 from optaxclip._tree import checks
-from optaxclip._tree.floats import as_float, cast_like, is_inexact
-from optaxclip._tree.grouping import LEAF, Options, Ord, Per
-from optaxclip._tree.leaves import Stacked
+from optaxclip._tree.floats import as_float, cast_like, is_inexact, zeros
+from optaxclip._tree.grouping import LEAF, Options, Ord, Per, Selector, Stacked
 from optaxclip._tree.paths import inexact_shapes
-from optaxclip._tree.selection import Selector
 
 _UNJUDGED = 2  # A group's first norms.
 _WARMUP = 5  # The usual norm starts as the geometric mean of this many.
@@ -74,9 +71,7 @@ class Monitor:
         state = MonitorState(
             **clip_state.identity(self.options, plan),
             shown={} if self.quiet else clip_state.store_prefix(self.options.name),
-            calls_seen=jnp.zeros((), jnp.int32),
-            spoiled_calls=jnp.zeros((), jnp.int32),
-            calmest_norm=jnp.zeros((), float),
+            **zeros(jnp.int32, "calls_seen", "spoiled_calls") | zeros(float, "calmest_norm"),
             latest_norm=rows(0),
             weight_norm=rows(0) if self.relative else None,
             usual_norm=rows(0),
@@ -106,9 +101,8 @@ class Monitor:
             new = new._replace(weight_norm=measured.value if self.relative else None)
             weights = measured.saturated
         if journal:
-            journal = note(
-                journal, Entry(state.calls_seen, norms, rises, weights, batch.loss, info)
-            )
+            entry = Entry(state.calls_seen, norms, rises, weights, batch.loss, info)
+            journal = note(journal, entry)
         return cast_like(new, state), journal
 
     def after(self, journal: JournalState | None, updates: Any) -> Any:
@@ -170,9 +164,8 @@ def monitor(
 
     def update(updates: Any, state: Any, params: Any = None, **extra: Any) -> tuple[Any, Any]:
         clip_state.require_type(state, JournalState if journal else MonitorState)
-        state, events = (
-            (state.monitor_state, state._replace(monitor_state=None)) if journal else (state, None)
-        )
+        events = state._replace(monitor_state=None) if journal else None
+        state = state.monitor_state if journal else state
         batch = Batch.of(options.plan(updates), Measured(updates), params, extra if journal else {})
         state, events = stage.watch(state, events, batch, StepInfo.blank())
         return updates if params is None else stage.after(events, updates), joined(state, events)

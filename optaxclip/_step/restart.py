@@ -4,7 +4,7 @@ The first gradient has no median to be clipped by, and Adam's second moment woul
 for thousands of steps. Only the next few norms can show that it was wild. The optimizer then starts
 afresh, since only `init` knows which of its fields belong together.
 
-Nothing from which noise may be drawn goes back. Two steps that shared their noise would give away
+No random key goes back, nor a count beside one. Two steps that shared their noise would give away
 the difference of their gradients, which differential privacy must hide.
 """
 
@@ -63,20 +63,17 @@ class Restart:
         except (AttributeError, TypeError, ValueError):  # It reads what a tracer lacks.
             return opt_state
         leaves, structure = jax.tree.flatten(opt_state, is_hole)
-        counts, fresh, conditions = set(_harmless_counts(opt_state)), {}, [when]
+        known, stay = set(_known_fields(opt_state)), set(beside_keys(opt_state))
+        fresh, conditions = {}, [when]
         for position, (path, old) in enumerate(flatten(opt_state)):
             new: Any = first.get(path)
-            if (
-                is_hole(old)
-                or is_hole(new)
-                or "hyperparams" in path
-                or np.shape(new) != np.shape(old)
-            ):
+            is_alike = not (is_hole(old) or is_hole(new)) and np.shape(new) == np.shape(old)
+            if not is_alike or "hyperparams" in path:
                 continue
             new = jnp.asarray(cast_like(new, old))
             if new.ndim == 0 and jnp.issubdtype(new.dtype, jnp.signedinteger):
                 conditions.append(old - new < EARLY)
-            if is_inexact(new) or path in counts:
+            if (is_inexact(new) or path in known) and path not in stay:
                 fresh[position] = new
         when = xla.settled(jnp.array(conditions).all())
         for position, new in fresh.items():
@@ -86,17 +83,21 @@ class Restart:
         return jax.tree.unflatten(structure, leaves)
 
 
-def _harmless_counts(node: Any, path: Path = ()) -> Iterator[Path]:
-    """The counters and flags of Optax's states and ours, unless a key stands beside them.
-
-    Any other integer may be a seed, or be folded into a key.
-    """
+def beside_keys(node: Any, path: Path = ()) -> Iterator[Path]:
+    """The scalars of any record that holds a random key, since they may be folded into it."""
     level = [(path + key, child) for key, child in children(node) if key]
-    arrays = {key: x for key, x in level if hasattr(x, "dtype")}
-    if type(node).__module__.startswith("optax") and not any(map(_is_key, arrays.values())):
-        yield from arrays
-    for key, child in level:
-        yield from _harmless_counts(child, key)
+    if any(hasattr(x, "dtype") and _is_key(x) for _, x in level):
+        yield from (path + key for key, x in flatten(node) if not np.ndim(x) or _is_key(x))
+    else:
+        yield from (found for key, child in level for found in beside_keys(child, key))
+
+
+def _known_fields(node: Any, path: Path = ()) -> Iterator[Path]:
+    """Those of Optax's states and ours. An integer anywhere else may be a seed."""
+    for key, child in children(node):
+        if key and type(node).__module__.partition(".")[0] in ("optax", "optaxclip"):
+            yield path + key
+        yield from _known_fields(child, path + key) if key else ()
 
 
 def _is_key(leaf: Any) -> bool:

@@ -12,7 +12,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
-from jax import lax
 
 from optaxclip._clip.clip_state import count_if
 from optaxclip._clip.measured import Measured
@@ -23,7 +22,7 @@ from optaxclip._step.guard import GuardState
 from optaxclip._step.snapshot import PATIENCE, RewindState
 from optaxclip._step.state import StepState
 from optaxclip._tree import checks
-from optaxclip._tree.floats import as_float, cast_like, widen
+from optaxclip._tree.floats import as_float, cast_like, widen, zeros
 from optaxclip._tree.plan import Plan
 
 _EVERY = 50
@@ -39,31 +38,28 @@ _BLOWN, _RISE = 1e6, 10.0
 class Rewind:
     every: Any  # The calls between snapshots.
 
-    def init(self, plan: Plan, params: Any, opt_state: Any) -> RewindState:
-        dtypes = dict.fromkeys(RewindState._fields[:-1], jnp.int32)
-        dtypes |= dict.fromkeys(["drag", "kept_norm", "largest_loss"], float)
-        dtypes |= dict.fromkeys(["moved", "on_trial", "far"], bool)
-        zeros = {field: jnp.zeros((), dtype) for field, dtype in dtypes.items()}
-        return RewindState(**zeros, snapshot=snapshot.blank(plan, params, opt_state))
+    def init(self, params: Any, opt_state: Any) -> RewindState:
+        fields = zeros(jnp.int32, *RewindState._fields) | zeros(bool, "moved", "on_trial", "far")
+        fields |= zeros(float, "drag", "kept_norm", "largest_loss")
+        return RewindState(**fields)._replace(snapshot=snapshot.blank(params, opt_state))
 
-    def restore(self, state: StepState, batch: Batch) -> tuple[Batch, StepState]:
+    def restore(self, state: StepState, batch: Batch) -> tuple[StepState, Batch]:
         """Before the step: if it is time to go back, restores the optimizer and skips this call.
 
         A call is also skipped if a moment is not finite, or if the loss has stayed far too high.
         """
         old = cast(RewindState, state.rewind_state)
-        asked = batch.flag(batch.extra.pop("rewind", None), "rewind")
-        stuck = old.bad_calls >= old.patience()
+        asked, stuck = batch.rewind, old.bad_calls >= old.patience()
         begins = old.moved & (asked | (stuck & (2 * old.drag < _MOST_DRAG)))
         opt_state = snapshot.restored(old.snapshot, state.opt_state, begins)
 
         looks = begins | (old.snapshots == 0) | (self._intervals(old) >= 1)
-        flaws = snapshot.flaws(old.snapshot, batch.plan, _weights(batch), opt_state, looks)
+        flaws = snapshot.check(old.snapshot, batch.plan, _weights(batch), opt_state, looks)
         nonfinite, far = (batch.flag(x, "rewind") for x in flaws)
         back, has_risen = begins | old.far, old.moved & _is_high(old, batch)
         batch = batch._replace(
             rewind=back,
-            excused=batch.excused | asked | back,
+            skip_requested=batch.skip_requested | asked | back,
             force_skip=batch.force_skip | asked | back | nonfinite | (stuck & has_risen),
         )
         new = old._replace(
@@ -76,21 +72,21 @@ class Rewind:
             far=far & begins,
             kept_age=jnp.where(begins, 0, old.kept_age),
         )
-        state = state.noting(rewound=jnp.where(begins, old.watched_calls - old.kept_call, 0))
-        return batch, state._replace(opt_state=opt_state, rewind_state=new)
+        state = state.with_info(rewound=jnp.where(begins, old.watched_calls - old.kept_call, 0))
+        return state._replace(opt_state=opt_state, rewind_state=new), batch
 
     def finish(self, state: StepState, batch: Batch, updates: Any) -> tuple[Any, StepState]:
         """After the step: judges the call, takes a snapshot if one is due, and sets the pace."""
         old, guard, info = cast(RewindState, state.rewind_state), state.guard_state, state.last
         is_high, plan, weights = _is_high(old, batch), batch.plan, _weights(batch)
-        bad = ~batch.excused & (info.dropped | info.skipped | (old.moved & is_high))
+        bad = ~batch.skip_requested & (info.dropped | info.skipped | (old.moved & is_high))
         # A sound micro-batch after a skipped step is neither good nor bad.
-        good = ~batch.excused & ~bad & (guard.consecutive_skips == 0)
+        good = ~batch.skip_requested & ~bad & (guard.consecutive_skips == 0)
         keep = good & info.stepped & self._is_due(old, guard)
 
         snapshots = count_if(old.snapshots, keep)
         # The first step after going back shows the snapshot's loss on the present data.
-        loss = jnp.where(keep | (info.stepped & ~old.moved), abs(_loss(batch)), 0)
+        loss = jnp.where(keep | (info.stepped & ~old.moved), abs(batch.loss_or_zero()), 0)
         new = _judged(old, good, bad, is_high, info.stepped)._replace(
             watched_calls=optax.safe_increment(old.watched_calls),
             moved=old.moved | (info.stepped & (snapshots > 0)),
@@ -104,7 +100,7 @@ class Rewind:
         leaves = zip(plan.take(updates), snapshot.weights(new.snapshot, plan), weights, strict=True)
         back, pace = xla.settled((batch.rewind, old.pace))
         updates = plan.put(updates, [_update(back, pace, *each) for each in leaves])
-        state = state.noting(update_norm=old.pace * info.update_norm)
+        state = state.with_info(update_norm=old.pace * info.update_norm)
         return updates, state._replace(rewind_state=cast_like(new, old))
 
     def _intervals(self, state: RewindState) -> jax.Array:
@@ -113,11 +109,8 @@ class Rewind:
 
     def _is_due(self, state: RewindState, guard: GuardState) -> jax.Array:
         """A run whose norms shoot up gets no new snapshot, until they have stayed up for long."""
-        norm, kept, age = (
-            as_float(guard.last_norm),
-            as_float(state.kept_norm),
-            self._intervals(state),
-        )
+        norm, kept = as_float(guard.last_norm), as_float(state.kept_norm)
+        age = self._intervals(state)
         calm = (kept == 0) | (norm * _CALM**-age <= kept)
         # The first one must not bring back a wild first gradient, which `stabilize` takes out.
         began_wild = (guard.steps_seen <= restart.EARLY) & (restart.WILD * norm < kept)
@@ -135,11 +128,7 @@ def choose_rewind(rewind: Any) -> Rewind | None:
     return Rewind(rewind)
 
 
-def holds_a_rewind(opt_state: Any) -> bool:
-    return RewindState in map(type, jax.tree.leaves(opt_state, lambda x: type(x) is RewindState))
-
-
-def probe(updates: Any, plan: Plan) -> tuple[Any, jax.Array]:
+def zero_if_nonfinite(updates: Any, plan: Plan) -> tuple[Any, jax.Array]:
     """The updates, which are zeros if their smallest leaf is not finite; and whether it is not.
 
     A NaN rate reaches that leaf too. To look at all, a CPU would store them, at twice the time.
@@ -156,14 +145,10 @@ def _weights(batch: Batch) -> list[jax.Array]:
     return batch.plan.take_params(batch.params, batch.plan.take(batch.grads.given))
 
 
-def _loss(batch: Batch) -> jax.Array:
-    return lax.stop_gradient(as_float(0 if batch.loss is None else batch.loss))
-
-
 def _is_high(state: RewindState, batch: Batch) -> jax.Array:
     """A loss that starts near zero, as with sparse rewards, can rise to 1 by any factor."""
     usual = jnp.maximum(as_float(state.largest_loss), 1)
-    return _loss(batch) > jnp.where(state.drag > 0, _RISE, _BLOWN) * usual
+    return batch.loss_or_zero() > jnp.where(state.drag > 0, _RISE, _BLOWN) * usual
 
 
 def _judged(

@@ -9,15 +9,18 @@ from optaxclip._clip import clip_state
 from optaxclip._clip.clip_state import ClipState
 from optaxclip._clip.windows import Window
 from optaxclip._compat import versions, xla
+from optaxclip._step.batch import StepInfo
 from optaxclip._step.conditional import run_if
 from optaxclip._step.journal import JournalState
 from optaxclip._step.monitor import MonitorState
+from optaxclip._step.restart import beside_keys
 from optaxclip._tree import mesh
 from optaxclip._tree.floats import cast_like, is_inexact, widen
-from optaxclip._tree.paths import Path, flatten, is_hole, show
+from optaxclip._tree.paths import Path, flatten, is_hole, map_nodes, show
 from optaxclip._tree.plan import Plan
 
 _FAR = 16  # Times a leaf's largest weight. One update from nearer errs by a millionth of that.
+_OURS = ClipState | JournalState | MonitorState | StepInfo | Window
 PATIENCE = 10  # Bad calls in a row. Stray NaNs in a tenth of the batches would soon make five.
 _MARGIN = 3  # The patience is this much more than the longest stretch that the run has survived.
 
@@ -65,7 +68,7 @@ class RewindState(NamedTuple):
         return {"count": self.rewinds, "pace": self.pace, "stuck": stuck}
 
 
-def blank(plan: Plan, params: Any, opt_state: Any) -> Snapshot:
+def blank(params: Any, opt_state: Any) -> Snapshot:
     def zeros(x: Any) -> jax.Array | None:
         return jnp.zeros_like(mesh.not_reduced(x)) if is_inexact(x) else None
 
@@ -73,14 +76,14 @@ def blank(plan: Plan, params: Any, opt_state: Any) -> Snapshot:
     leaves, structure = jax.tree.flatten(opt_state, _is_opaque)
     copies = [x if is_hole(x) else floats.get(position) for position, x in enumerate(leaves)]
     return Snapshot(
-        jax.tree.map(zeros, plan.only_selected(params)),
+        jax.tree.map(zeros, params),
         _nameless(jax.tree.unflatten(structure, copies)),
     )
 
 
 def _is_opaque(node: Any) -> bool:
     """Our own floats make sense only beside their counters, and follow the run by themselves."""
-    return is_hole(node) or isinstance(node, ClipState | JournalState | MonitorState | Window)
+    return is_hole(node) or isinstance(node, _OURS)
 
 
 def _floats(opt_state: Any) -> list[tuple[int, Path, Any]]:
@@ -94,11 +97,9 @@ def _nameless(tree: Any) -> Any:
         return hasattr(node, "_asdict") and type(node).__name__.endswith("State")
 
     def strip(node: Any) -> Any:
-        if not is_state(node):
-            return node
         return _nameless(tuple(x for name, x in node._asdict().items() if name != "hyperparams"))
 
-    return jax.tree.map(strip, tree, is_leaf=is_state)
+    return map_nodes(strip, tree, is_state)
 
 
 def weights(snapshot: Snapshot, plan: Plan) -> list[jax.Array]:
@@ -118,9 +119,7 @@ def taken(
     In one move, the weights would wait for the new moments, and XLA would copy the old ones.
     """
     given = {leaf.path: x for leaf, x in zip(plan.chosen, params, strict=True)}
-    leaves = [
-        given.get(path, old) for path, old in flatten(snapshot.kept_weights) if not is_hole(old)
-    ]
+    leaves = [given.get(at, old) for at, old in flatten(snapshot.kept_weights) if not is_hole(old)]
     return Snapshot(
         _overwritten(snapshot.kept_weights, leaves, when),
         _overwritten(snapshot.kept_state, [x for _, _, x in _floats(opt_state)], when),
@@ -129,13 +128,13 @@ def taken(
 
 def restored(snapshot: Snapshot, opt_state: Any, when: jax.Array) -> Any:
     """`opt_state`, with the snapshot's floats if `when`."""
-    floats = {position: jnp.asarray(x) for position, _, x in _floats(opt_state)}
-    now, kept = list(floats.values()), jax.tree.leaves(snapshot.kept_state)
+    floats = _floats(opt_state)
+    now, kept = [jnp.asarray(x) for _, _, x in floats], jax.tree.leaves(snapshot.kept_state)
     if clip_state.shapes(now) != clip_state.shapes(kept):
         raise clip_state.foreign_state("its snapshot is that of another optimizer")
-    leaves, structure = jax.tree.flatten(opt_state, _is_opaque)
-    for position, x in zip(floats, _overwritten(now, kept, when), strict=True):
-        leaves[position] = x
+    (leaves, structure), stay = jax.tree.flatten(opt_state, _is_opaque), set(beside_keys(opt_state))
+    for (position, path, _), x in zip(floats, _overwritten(now, kept, when), strict=True):
+        leaves[position] = leaves[position] if path in stay else x
     return jax.tree.unflatten(structure, leaves)
 
 
@@ -154,7 +153,7 @@ def _overwritten(tree: Any, leaves: list[Any], when: jax.Array) -> Any:
     return jax.tree.unflatten(structure, xla.overwrite(when, news, olds))
 
 
-def flaws(
+def check(
     snapshot: Snapshot, plan: Plan, params: list[jax.Array], opt_state: Any, when: jax.Array
 ) -> tuple[jax.Array, jax.Array]:
     """On this device, whether a moment is not finite, and the snapshot far. False unless `when`."""

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from typing import Any, NamedTuple
 
-import jax
 import optax
 from jax.typing import ArrayLike
 
@@ -12,14 +11,13 @@ from optaxclip._clip import clip_state
 from optaxclip._clip.measured import Measured
 from optaxclip._step.batch import Batch, spell_checker
 from optaxclip._step.brake import SHARE, BrakeState, LayerNorms, checked_brake
-from optaxclip._step.clip import is_clipper_state
+from optaxclip._step.clip import CLIPPER_STATES
 from optaxclip._step.conditional import run_if
 from optaxclip._step.guard import SkipState, choose_guard, square_overflows, warn_of_narrow_moments
 from optaxclip._tree import checks
-from optaxclip._tree.grouping import Options, Ord
-from optaxclip._tree.leaves import Stacked
+from optaxclip._tree.grouping import Options, Ord, Selector, Stacked
 from optaxclip._tree.limits import OneLimit
-from optaxclip._tree.selection import Selector
+from optaxclip._tree.paths import instances
 
 
 def skip_bad_steps(
@@ -80,8 +78,8 @@ def skip_bad_steps(
         batch = batch._replace(force_skip=batch.flag(extra.pop("skip", None), "skip"))
         norm, before = batch.grads.norm(batch.plan, options.p), state.inner_state
         go = guard.allows(state.guard_state, batch, norm)
-        if not any(map(is_clipper_state, jax.tree.leaves(before, is_clipper_state))):
-            go &= ~square_overflows(batch.norm, batch.plan.chosen)
+        if not instances(before, CLIPPER_STATES):
+            go &= ~square_overflows(batch.norm(), batch.plan.chosen)
         result, after = run_if(go, lambda: wrapped.update(updates, before, params, **extra), before)
         return result, SkipState(*guard.record(state.guard_state, batch, norm, ~go), after)
 
@@ -125,10 +123,8 @@ def brake(
         -0.80 0.20
     """
     checks.transformation(optimizer, "optimizer")
-    wrapped, stage = (
-        optax.with_extra_args_support(optimizer),
-        checked_brake(share, typical_loss, "share"),
-    )
+    wrapped = optax.with_extra_args_support(optimizer)
+    stage = checked_brake(share, typical_loss, "share")
     options = Options(stacked=stacked, exclude=exclude, specs=specs)
 
     def init(params: Any) -> BrakedState:
@@ -142,8 +138,9 @@ def brake(
         batch = Batch.of(options.plan(updates), Measured(updates), params, extra)
         grad_norms = LayerNorms.of(batch.grads, batch.plan)
         updates, opt_state = wrapped.update(updates, state.opt_state, params, **extra)
-        asked = Measured.of_updates(updates, plan := options.plan(updates))
-        short, brake_state = stage.shorten(state.brake_state, asked, plan, grad_norms, batch.loss)
-        return short.tree, BrakedState(opt_state, brake_state)
+        proposed = Measured.of_updates(updates, plan := options.plan(updates))
+        risk = stage.risk(grad_norms, proposed, plan)
+        factor, brake_state = stage.update(state.brake_state, risk, batch.loss)
+        return proposed.times(factor, plan).tree, BrakedState(opt_state, brake_state)
 
     return optax.GradientTransformationExtraArgs(init, update)

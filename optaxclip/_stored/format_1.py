@@ -7,8 +7,8 @@ It was the tuple `(monitor, guard)`, with a rewind's state as a third:
              micro-batches held an `AccumulateState`, which held that one
     mover    the optimizer's state, or a tuple that went on with the brake's and the cap's
 
-A chain that ends in `skip_bad_steps` can have the same shape. Reading it as a step does no harm,
-since its parts keep their order.
+A chain that ends in `skip_bad_steps` can have the same shape. It is then read as a step, whose
+parts keep their order, and so each still finds its place.
 """
 
 import itertools
@@ -23,15 +23,15 @@ import optax
 from optaxclip._clip.clip_state import ClipState
 from optaxclip._clip.windows import Window
 from optaxclip._step.accumulator import AccumulatorState
+from optaxclip._step.batch import StepInfo
 from optaxclip._step.brake import BrakeState
 from optaxclip._step.guard import GuardState, SkipState
-from optaxclip._step.info import StepInfo
 from optaxclip._step.journal import JournalState
 from optaxclip._step.monitor import MonitorState
 from optaxclip._step.snapshot import RewindState
 from optaxclip._step.state import StepState
 from optaxclip._tree import checks
-from optaxclip._tree.paths import unboxed
+from optaxclip._tree.paths import map_nodes, unboxed
 
 RENAMED = {"point": "snapshot", "points": "snapshots"}  # Fields of `RewindState`.
 _NO_LOSS = np.finfo(np.float32).tiny  # The `acc_loss` of a window that had been given none.
@@ -51,7 +51,7 @@ class AccumulateState(NamedTuple):
 
 def migrate(tree: Any) -> Any:
     """`tree`, whose states have their types, with a `StepState` for each step of format 1."""
-    return jax.tree.map(lambda x: _step(x) if _is_step(x) else x, tree, is_leaf=_is_step)
+    return map_nodes(_step, tree, _is_step)
 
 
 def _items(node: Any) -> dict[int, Any]:
@@ -63,10 +63,11 @@ def _items(node: Any) -> dict[int, Any]:
 
 def _is_step(node: Any) -> bool:
     items = _items(node)
-    if not isinstance(guard := items.get(1), SkipState) or max(items) > 2:
+    if not isinstance(guard := items.get(1), SkipState | GuardState) or max(items) > 2:
         return False
-    is_pair = max(_items(guard.inner_state), default=2) < 2
-    return (is_pair or isinstance(guard.inner_state, AccumulateState)) and all(
+    inner = getattr(guard, "inner_state", None)  # NNX leaves it out if it holds no array.
+    is_pair = inner is None or (max(_items(inner), default=2) < 2 and not _is_step(inner))
+    return (is_pair or isinstance(inner, AccumulateState)) and all(
         isinstance(items.get(index), kind) or not jax.tree.leaves(items.get(index))
         for index, kind in ((0, MonitorState | JournalState), (2, RewindState))
     )
@@ -75,7 +76,8 @@ def _is_step(node: Any) -> bool:
 def _step(node: Any) -> StepState:
     items = _items(node)
     monitor, outer, rewind = items.get(0), items[1], items.get(2)
-    window = outer.inner_state if isinstance(outer.inner_state, AccumulateState) else None
+    inner = getattr(outer, "inner_state", None)
+    window = inner if isinstance(inner, AccumulateState) else None
     guard = window.inner_opt_state if window else outer
     clip, mover = map(_items(getattr(guard, "inner_state", None)).get, range(2))
     journal = monitor if isinstance(monitor, JournalState) else None
@@ -137,19 +139,15 @@ def _counts(outer: Any, window: Any, guard: Any) -> tuple[AccumulatorState | Non
 def layouts(tree: Any) -> Iterator[Any]:
     """`tree` as format 1 held it: with all its steps' stages, and then without some of them."""
 
-    def is_step(node: Any) -> bool:
-        return isinstance(node, StepState)
-
     def nested(tree: Any, absent: dict[str, Any]) -> Any:
         def of_step(state: StepState) -> Any:
             return _nested(state._replace(opt_state=nested(state.opt_state, absent), **absent))
 
-        return jax.tree.map(lambda x: of_step(x) if is_step(x) else x, tree, is_leaf=is_step)
+        return map_nodes(of_step, tree, lambda x: isinstance(x, StepState))
 
     for count in range(len(_OPTIONAL) + 1):
-        yield from (
-            nested(tree, dict.fromkeys(x)) for x in itertools.combinations(_OPTIONAL, count)
-        )
+        for absent in itertools.combinations(_OPTIONAL, count):
+            yield nested(tree, dict.fromkeys(absent))
 
 
 def _nested(state: StepState) -> tuple[Any, ...]:

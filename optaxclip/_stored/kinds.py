@@ -1,5 +1,6 @@
 """Each kind of state that the package reads, and how to know it in a checkpoint without types."""
 
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import jax
@@ -7,15 +8,21 @@ import optax
 
 from optaxclip._clip.clip_state import ClipState
 from optaxclip._clip.elementwise import ClipByValueState
+from optaxclip._clip.windows import Window
 from optaxclip._methods.qk import QKClipState
 from optaxclip._methods.spam import SpamState
+from optaxclip._methods.update_ratio import UpdateRatioState
 from optaxclip._step.accumulator import AccumulatorState
+from optaxclip._step.batch import StepInfo
 from optaxclip._step.brake import BrakeState
 from optaxclip._step.guard import GuardState, SkipState
-from optaxclip._step.info import StepInfo
 from optaxclip._step.journal import JournalState
 from optaxclip._step.monitor import MonitorState
 from optaxclip._step.snapshot import RewindState
+from optaxclip._step.state import StepState
+from optaxclip._step.wrappers import BrakedState
+from optaxclip._stored import format_1
+from optaxclip._tree.paths import map_nodes, unboxed
 
 
 class LoggingState(NamedTuple):
@@ -49,3 +56,40 @@ KINDS: dict[type, Kind] = {
     LoggingState: Kind("logged_calls", "inner_state"),
     optax.ApplyIfFiniteState: Kind("total_notfinite", "inner_state"),
 }
+# Each with the fields without which a dict is not taken for it.
+MARKED: dict[Any, set[str]] = {state: {kind.marker} for state, kind in KINDS.items()} | {
+    StepState: {"guard_state"},
+    BrakedState: {"brake_state"},
+    UpdateRatioState: set(UpdateRatioState._fields),
+    Window: set(Window._fields),
+    format_1.AccumulateState: {"acc_loss"},
+}
+# NNX leaves out a field that holds no array, so the smallest type that fits is taken.
+_BY_SIZE = sorted(MARKED, key=lambda state: len(state._fields))
+FIELD_NAMES = frozenset([*(x for state in MARKED for x in state._fields), *format_1.RENAMED])
+
+
+def revive(tree: Any) -> Any:
+    """`tree`, with each of our states typed and in today's format."""
+    return format_1.migrate(_typed(tree))
+
+
+def _typed(tree: Any) -> Any:
+    def typed(node: Any) -> Any:
+        state, fields = _type_of(node), {format_1.RENAMED.get(key, key): node[key] for key in node}
+        return state(*(_typed(_bare(fields.get(field))) for field in state._fields))
+
+    return map_nodes(typed, tree, lambda x: _type_of(x) is not None)
+
+
+def _type_of(node: Any) -> Any:
+    if not isinstance(node, Mapping):
+        return None
+    keys = {format_1.RENAMED.get(key, key) for key in node}
+    return next((x for x in _BY_SIZE if MARKED[x] <= keys <= set(x._fields)), None)
+
+
+def _bare(field: Any) -> Any:
+    """Without the box in which NNX keeps an array."""
+    is_box = isinstance(field, Mapping) and list(field) == ["value"]
+    return field["value"] if is_box else unboxed(field)

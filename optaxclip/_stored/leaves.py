@@ -8,6 +8,7 @@ import numpy as np
 
 from optaxclip._step.state import StepState
 from optaxclip._stored import format_1
+from optaxclip._tree.paths import instances, map_nodes
 
 
 def unflatten(saved: Any, like: Any) -> Any:
@@ -16,14 +17,10 @@ def unflatten(saved: Any, like: Any) -> Any:
     Only their shapes tell whether they are of that step, of the same in format 1, or of its
     optimizer alone.
     """
-
-    def is_step(node: Any) -> bool:
-        return isinstance(node, StepState)
-
     is_flat = isinstance(saved, list) and saved and all(hasattr(x, "shape") for x in saved)
-    if not (is_flat and any(map(is_step, jax.tree.leaves(like, is_step)))):
+    if not (is_flat and instances(like, StepState)):
         return saved
-    bare = jax.tree.map(lambda x: x.opt_state if is_step(x) else x, like, is_leaf=is_step)
+    bare = map_nodes(lambda x: x.opt_state, like, lambda x: isinstance(x, StepState))
     for layout in itertools.chain([like, bare], format_1.layouts(like)):
         leaves, structure = jax.tree.flatten(layout)
         if list(map(np.shape, leaves)) == list(map(np.shape, saved)):

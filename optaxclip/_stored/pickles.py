@@ -7,7 +7,7 @@ from optaxclip._methods.adagc import AdaGCState
 from optaxclip._methods.zclip import ZClipState
 from optaxclip._step.snapshot import Snapshot
 from optaxclip._stored.format_1 import AccumulateState
-from optaxclip._stored.revival import MARKED
+from optaxclip._stored.kinds import MARKED
 
 # The module that a pickle names for each class. For all others, it is `_state`.
 _MODULES = {

@@ -45,6 +45,11 @@ def as_float(value: Any) -> jax.Array:
     return jnp.asarray(value, jnp.result_type(float))
 
 
+def zeros(dtype: Any, *fields: str) -> dict[str, Any]:
+    """Scalar fields of a first state. Each has its own buffer, since none can be donated twice."""
+    return {field: jnp.zeros((), dtype) for field in fields}
+
+
 def cast_like(new: Any, old: Any) -> Any:
     """`new` with the dtypes of `old`, so that a state keeps those that `init` gave it."""
 

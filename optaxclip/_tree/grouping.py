@@ -11,18 +11,12 @@ import numpy as np
 
 from optaxclip._tree import checks, mesh, patterns, selection
 from optaxclip._tree.checks import plain
-from optaxclip._tree.leaves import (
-    Leaf,
-    Stacked,
-    describe_leaves,
-    parse_stacked,
-    refuse_sparse_duplicates,
-    unstack,
-)
+from optaxclip._tree.leaves import Leaf, describe_leaves, parse_stacked, refuse_duplicates, unstack
+from optaxclip._tree.leaves import Stacked as Stacked
 from optaxclip._tree.paths import Path, flatten, is_hole, natural_order, show
 from optaxclip._tree.patterns import Matcher, Pattern, some_patterns
 from optaxclip._tree.plan import LEFT_OUT, WHOLE, Plan
-from optaxclip._tree.selection import Selector
+from optaxclip._tree.selection import Selector as Selector
 
 
 class Preset(enum.Enum):
@@ -113,7 +107,7 @@ class Options:
         if self._exclude is not None:
             chosen -= selection.select(self._exclude, "exclude", tree, leaves)
 
-        refuse_sparse_duplicates(tree, leaves, chosen)
+        refuse_duplicates(tree, leaves, chosen)
         name_of = self._name_groups(tree, leaves, chosen)
         names = sorted({name_of[path] for path in chosen}, key=natural_order) or [WHOLE]
         number = {name: index for index, name in enumerate(names)}

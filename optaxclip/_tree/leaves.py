@@ -64,7 +64,7 @@ def _leaf(path: Path, value: Any, split: mesh.Split) -> Leaf:
     return Leaf(path, (path,), jnp.result_type(value), whole, split)
 
 
-def refuse_sparse_duplicates(tree: Any, leaves: list[Leaf], chosen: set[Path]) -> None:
+def refuse_duplicates(tree: Any, leaves: list[Leaf], chosen: set[Path]) -> None:
     """The stored values of a sparse array are its elements only if no index comes twice."""
 
     def is_sparse(node: Any) -> bool:

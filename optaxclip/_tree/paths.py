@@ -23,9 +23,19 @@ def _is_box(node: Any) -> bool:
     return hasattr(type(node), "get_metadata") or hasattr(type(node), "unbox")
 
 
+def instances(tree: Any, kind: Any) -> list[Any]:
+    """The outermost nodes of that type."""
+    return [x for x in jax.tree.leaves(tree, lambda x: isinstance(x, kind)) if isinstance(x, kind)]
+
+
+def map_nodes(function: Callable[[Any], Any], tree: Any, chosen: Callable[[Any], bool]) -> Any:
+    """`tree`, with `function` applied to the outermost nodes that are `chosen`."""
+    return jax.tree.map(lambda x: function(x) if chosen(x) else x, tree, is_leaf=chosen)
+
+
 def unboxed(tree: Any) -> Any:
     """`tree` with each box replaced by the one array in it."""
-    return jax.tree.map(lambda x: jax.tree.leaves(x)[0], tree, is_leaf=_is_box)
+    return map_nodes(lambda x: jax.tree.leaves(x)[0], tree, _is_box)
 
 
 def _path(keys: Sequence[Any]) -> Path:

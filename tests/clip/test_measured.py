@@ -42,7 +42,8 @@ def passes(tx):
         # The monitor wants layers that the clipper took whole.
         (guarded(1.0, monitor=oc.monitor(**STACKED)), [1, 2]),
         # Two are of the weights. One of those serves only derivatives, and XLA removes it.
-        (guarded(oc.adaptive_grad_clip(**STACKED), monitor=oc.monitor(**STACKED)), [3, 3]),
+        # Each of the three has a twin in float64, in a branch that is seldom taken.
+        (guarded(oc.adaptive_grad_clip(**STACKED), monitor=oc.monitor(**STACKED)), [6, 6]),
         # The micro-batch, and the window's mean.
         (guarded(1.0, accumulate=2, monitor=True), [2, 2]),
         # The gradients, the updates and the weights.

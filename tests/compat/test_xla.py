@@ -55,7 +55,7 @@ def a_gpu_keeps_its_good_point_in_place():
 
 def a_gpu_checks_its_moments_in_a_branch():
     program = h100.program(h100.REWINDING[0], {"a": (2048, 1024), "bias": (7,)}, 1)
-    assert program.branches == 4  # The other three move the point.
+    assert program.branches == 4  # The other three move the snapshot.
 
 
 def plain_overwrite(when, new, old):

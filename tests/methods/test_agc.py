@@ -87,3 +87,15 @@ def test_a_convolutions_bias_is_one_unit_with_outputs_first(name, shape, expecte
     grads, params = ({name: x.reshape(shape)} for x in (f32(3, 4), f32(0, 5)))
     updates, _ = once(oc.adaptive_grad_clip(0.1, layout="out_first"), grads, params)
     close(updates[name].ravel(), expected)
+
+
+@pytest.mark.full_compiler
+@pytest.mark.parametrize(
+    "scales", [(1, 1), (0, 1), (1, 0), (1e-28, 1e-30), (1e30, 1), (1e30, 1e28)]
+)
+def test_one_unit_far_from_the_others_is_measured_rightly(scales):
+    grads, params = (np.array(x) for x in random_like([(80, 70)] * 2))
+    grads[:, 66], params[:, 66] = scales[0] * grads[:, 66], scales[1] * params[:, 66]
+    own, weights = (np.linalg.norm(np.float64(x), axis=0) for x in (grads, params))
+    clipped, _ = once(oc.adaptive_grad_clip(0.5, eps=0.0), grads, params)
+    close(clipped, grads * np.minimum(1, 0.5 * weights / np.where(own, own, 1)))

@@ -49,11 +49,12 @@ KINDS = {
     "stabilize_braked": oc.stabilize(optax.trace(0.5), brake=True, stacked="stack"),
     "rewinding": oc.with_clipping(optax.trace(0.5), 1.0, rewind=2, accumulate=2, exclude="stack"),
     "stabilize_rewinding": oc.stabilize(optax.trace(0.5), brake=True, rewind=2),
+    "step_in_a_step": oc.with_clipping(oc.stabilize(optax.trace(0.5), brake=True), None, rewind=2),
     "logging": oc.with_logging(oc.clip_by_global_norm(1.0)),
 }
 # The steps, whose saved states are of format 1 and need `upgrade_state`. The others open unchanged.
 MIGRATED = ["step", "accumulate", "ratio", "weighted", "excluding", "stabilize", "monitored"]
-MIGRATED += ["braked", "stabilize_braked", "rewinding", "stabilize_rewinding"]
+MIGRATED += ["braked", "stabilize_braked", "rewinding", "stabilize_rewinding", "step_in_a_step"]
 REPORTERS = KINDS | {
     "per_example": oc.clip_per_example(1.0, per="flows_*"),
     "shared_name": optax.chain(KINDS["step"], KINDS["step"]),

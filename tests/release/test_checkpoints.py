@@ -122,11 +122,8 @@ def test_a_chain_that_is_shaped_like_an_old_step_stays_what_it_is():
 def test_injected_limits_stay_when_the_cap_is_no_longer_among_them():
     build = optax.inject_hyperparams(oc.stabilize, static_args="accumulate")
     old = build(optax.sgd(1.0), max_change=0.01, spike_ratio=7.0).init(0.0)
-    states = [
-        oc.upgrade_state(old, build(optax.sgd(1.0), **x).init(0.0))
-        for x in ({}, {"max_change": 1.0})
-    ]
-    close(
-        [x.hyperparams for x in states],
-        [{"spike_ratio": 7}, {"spike_ratio": 7, "max_change": 0.01}],
-    )
+    given = build(optax.sgd(1.0), max_change=1.0).init(0.0)
+    close(oc.upgrade_state(old, given).hyperparams, {"spike_ratio": 7, "max_change": 0.01})
+    with pytest.warns(UserWarning, match="`max_change` is dropped.*pass max_change=0.005"):
+        state = oc.upgrade_state(old, build(optax.sgd(1.0)).init(0.0))
+    close(state.hyperparams, {"spike_ratio": 7})

@@ -75,6 +75,13 @@ def test_a_steps_flax_bytes_upgrade_and_report_as_its_pickle_does(kind):
     assert oc.report(saved) == oc.report(expected)
 
 
+def test_the_snapshot_of_a_step_within_a_step_moves_whole():
+    saved = pickle.loads((DATA / "states/step_in_a_step.pickle").read_bytes())["state"]
+    state = oc.upgrade_state(saved, KINDS["step_in_a_step"].init(tree_at(1)))
+    assert state.rewind_state.snapshots > 0
+    same_bits(*map(jax.tree.leaves, (state.rewind_state, saved[2])))
+
+
 def test_an_old_step_upgrades_under_jit_and_has_no_metrics_before():
     saved = pickle.loads((DATA / "states/weighted.pickle").read_bytes())["state"]
     fresh = KINDS["weighted"].init(tree_at(1))

@@ -308,6 +308,12 @@ def test_counts_read_well_after_one_call_and_after_an_upgrade():
     assert str(oc.report(state)).startswith("50 calls; since `skip` joined, 0 steps")
 
 
+def test_two_guards_are_named_in_the_counts():
+    tx = optax.chain(*(oc.skip_bad_steps(optax.identity(), name=name) for name in "ab"))
+    counts = str(report(tx, f32(1, NAN, 1))).splitlines()[0]
+    assert counts == "3 calls; `a` took 2 steps, 1 skipped; `b` took 3 steps, 0 skipped."
+
+
 def test_a_tree_with_no_state_of_ours_is_refused():
     multi = optax.MultiSteps(optax.adam(1.0), 2)
     for tree in (optax.adam(1.0).init(PARAMS), multi.init(PARAMS), PARAMS, None):

@@ -103,7 +103,8 @@ def folding_in(state_of):
 
     def update(grads, state, params=None):
         count, key = jax.tree.leaves([state, KEY])[:2]
-        return grads + jax.random.normal(jax.random.fold_in(key, count)), state_of(count + 1)
+        noise = jax.random.normal(jax.random.fold_in(key, count.astype(int)))
+        return grads + noise, state_of(count + 1)
 
     return optax.GradientTransformation(lambda _: state_of(jnp.int32(0)), update)
 
@@ -113,6 +114,8 @@ NOISES = {
     "typed key": optax.add_noise(1.0, 0.0, KEY),
     "raw key": folding_in(lambda count: optax.AddNoiseState(count, jax.random.PRNGKey(7))),
     "folded beside its key": folding_in(lambda count: optax.AddNoiseState(count, KEY)),
+    "a float count": folding_in(lambda count: (count.astype(float), KEY)),
+    "Optax's count below a key": folding_in(lambda count: (optax.ScaleByScheduleState(count), KEY)),
     "folded into a constant": folding_in(lambda count: count),
 }
 

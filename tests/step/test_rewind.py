@@ -57,21 +57,21 @@ def test_a_healthy_run_with_stray_nans_is_unchanged(step, options):
     assert oc.metrics(state)["rewind/count"] == 0 and oc.metrics(state)["rewind/pace"] == 1
 
 
-def test_it_goes_on_as_adam_would_from_the_point_at_half_the_pace():
+def test_it_goes_on_as_adam_would_from_the_snapshot_at_half_the_pace():
     adam = optax.adam(optax.linear_schedule(0.1, 0.0, 40))
     tx = oc.with_clipping(adam, None, rewind=5)
     *_, records = train(tx, bowl, START, np.ones(20), rewind=at(20, 13))
 
-    params, state, expected, point = START, adam.init(START), [], None
+    params, state, expected, snapshot = START, adam.init(START), [], None
     for index in range(20):
         if index == 13:
-            moments = {key: optax.tree.get(point[1], key) for key in ("mu", "nu")}
-            updates, state = optax.tree.sub(point[0], params), optax.tree.set(state, **moments)
+            moments = {key: optax.tree.get(snapshot[1], key) for key in ("mu", "nu")}
+            updates, state = optax.tree.sub(snapshot[0], params), optax.tree.set(state, **moments)
         else:
             updates, state = adam.update(jax.grad(bowl)(params), state)
             updates = optax.tree.scale(1 if index < 13 else 1 / (2 - (index - 14) / 1000), updates)
         if index == 10:
-            point = params, state
+            snapshot = params, state
         expected.append(updates)
         params = optax.apply_updates(params, updates)
     close(records["updates"], jax.tree.map(lambda *xs: np.stack(xs), *expected), rtol=1e-4)
@@ -246,7 +246,7 @@ def test_a_loss_that_starts_near_zero_may_rise():
     assert rewinds(records) == []
 
 
-def test_a_gradient_of_zero_does_not_bar_later_points():
+def test_a_gradient_of_zero_does_not_bar_later_snapshots():
     scales = np.where(np.arange(N) < 100, 0, 1)
     *_, records = train(CLIPPED, bowl, START, scales, rewind=at(N, 200))
     close(call(records["params"], 201), call(records["params"], 150), atol=1e-6)
@@ -271,9 +271,9 @@ def test_going_back_drops_the_open_window():
     extra = {"rewind": at(24, 18), "flush": at(24, 18), "tokens": np.ones(24)}
     *_, records = train(tx, bowl, START, np.ones(24), **extra)
     assert np.flatnonzero(records["skip/stepped"]).tolist() == [3, 7, 11, 15, 22]
-    point = call(records["params"], 11)
-    close(call(records["params"], 19), point)
-    close(call(records["updates"], 22), optax.tree.scale(-0.005, jax.grad(bowl)(point)))
+    snapshot = call(records["params"], 11)
+    close(call(records["params"], 19), snapshot)
+    close(call(records["updates"], 22), optax.tree.scale(-0.005, jax.grad(bowl)(snapshot)))
 
 
 @both
@@ -350,19 +350,20 @@ def test_an_optimizer_that_takes_the_keyword_gets_it():
 
 
 @pytest.mark.parametrize(
-    ("typed", "point"), [("on", 50), (True, 50), ("20", 60), (20.0, 60), ("off", None), ("", None)]
+    ("typed", "snapshot"),
+    [("on", 50), (True, 50), ("20", 60), (20.0, 60), ("off", None), ("", None)],
 )
-def test_a_config_gives_the_interval(typed, point):
+def test_a_config_gives_the_interval(typed, snapshot):
     tx = oc.from_config({"max_grad_norm": 1.0, "rewind": typed or None}, ADAM)
-    if point is None:
+    if snapshot is None:
         assert "rewind/count" not in oc.metrics(tx.init(START))
     else:
         _, state, _ = train(tx, bowl, START, np.ones(71), rewind=at(71, 70))
-        assert f"to the weights of call {point}." in str(oc.report(state))
+        assert f"to the weights of call {snapshot}." in str(oc.report(state))
 
 
-def test_a_derivative_passes_through_the_point():
-    """Two steps lead to the point, two are thrown away, and one is at half the pace."""
+def test_a_derivative_passes_through_the_snapshot():
+    """Two steps lead to the snapshot, two are thrown away, and one is at half the pace."""
     tx = oc.with_clipping(optax.sgd(0.1), None, rewind=2)
     slope = jax.grad(lambda w: train(tx, jnp.square, w, np.ones(6), rewind=at(6, 4))[0])(1.0)
     close(slope, 0.8 * 0.8 * 0.9)

@@ -17,11 +17,10 @@ from optaxclip._norms.routing import Reduction
 from optaxclip._tree import checks
 from optaxclip._tree.axes import Axis, InputAxes
 from optaxclip._tree.floats import as_float
-from optaxclip._tree.grouping import LEAF, UNIT, Nonfinite, Options, Ord, Per
+from optaxclip._tree.grouping import LEAF, UNIT, Nonfinite, Options, Ord, Per, Selector
 from optaxclip._tree.leaves import Leaf, Stacked
 from optaxclip._tree.limits import LimitLike
 from optaxclip._tree.plan import Plan
-from optaxclip._tree.selection import Selector
 
 Layout = Literal["out_last", "out_first"]
 

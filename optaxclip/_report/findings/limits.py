@@ -1,12 +1,12 @@
 """Limits that bind too much: the brake or the cap on the update, or a clip on the gradient."""
 
 from collections.abc import Iterator
+from typing import Any
 
 import numpy as np
 
 from optaxclip._report.findings.note import ENOUGH, Harm, Note, number, within
-from optaxclip._report.findings.run import Clipper, Journal, Run
-from optaxclip._step.brake import BrakeState
+from optaxclip._report.findings.run import Journal, Run
 
 # At a tuned rate too, the brake and the cap hold back the first steps. So a factor on the update
 # counts if it is tiny, or if it is small for long.
@@ -20,11 +20,9 @@ _PARTS = 8  # Of a run. Half must lose that share of the gradient, and a late on
 
 
 def rate(run: Run) -> Iterator[Note]:
-    if run.journal and len(run.journal.track("factor").values):
-        found = [_by_course(run, run.journal)]
-    else:
-        found = [_of_brake(run, x) for x in run.brakes] + [_of_cap(run, x) for x in run.caps]
-    yield from [note for note in found if note][:1]
+    has_course = run.journal and len(run.journal.track("factor").values)
+    if note := _by_course(run, run.journal) if run.journal and has_course else _by_counts(run):
+        yield note
 
 
 def _too_high(run: Run, evidence: list[str], call: int | None, factor: float, still: bool) -> Note:
@@ -54,26 +52,20 @@ def _by_course(run: Run, journal: Journal) -> Note | None:
     return _too_high(run, [evidence], call, factor, still)
 
 
-def _of_brake(run: Run, b: BrakeState) -> Note | None:
-    return _by_counts(run, "brake", int(b.slowed_steps), int(b.brake_steps), float(b.last_factor))
-
-
-def _of_cap(run: Run, c: Clipper) -> Note | None:
-    scales, rates = c.state.scale(np), c.state.clip_rate(np)
-    steps = int(c.state.rated_steps(np)[worst := scales.argmin()])
-    note = _by_counts(run, "cap", round(rates[worst] * steps), steps, scales[worst])
-    return note and note._replace(groups=[c.groups[worst]])
-
-
-def _by_counts(run: Run, who: str, slowed: int, steps: int, latest: float) -> Note | None:
+def _by_counts(run: Run) -> Note | None:
     """What a state with no journal shows: how many steps were slowed, and the latest factor."""
-    if not 0 < latest < _SMALL or slowed < (ENOUGH if latest < _TINY else max(_LONG, steps / 2)):
-        return None
-    evidence = [
-        f"On {slowed / steps:.0%} of steps, the {who} shortened the optimizer's update.",
-        f"The latest was {number(1 / latest)} times too long.",
-    ]
-    return _too_high(run, evidence, None, latest, still=True)
+    seen: Any = [("brake", x.slowed_steps, x.brake_steps, x.last_factor) for x in run.brakes]
+    for cap in (x.state for x in run.caps):
+        steps = cap.rated_steps(np).max()
+        seen.append(("cap", (cap.clip_rate(np).max() * steps).round(), steps, cap.scale(np).min()))
+    for who, slowed, steps, latest in seen:
+        if 0 < latest < _SMALL and slowed >= (ENOUGH if latest < _TINY else max(_LONG, steps / 2)):
+            evidence = [
+                f"On {slowed / steps:.0%} of steps, the {who} shortened the optimizer's update.",
+                f"The latest was {number(1 / float(latest))} times too long.",
+            ]
+            return _too_high(run, evidence, None, float(latest), still=True)
+    return None
 
 
 def limit(run: Run) -> Iterator[Note]:
@@ -106,9 +98,8 @@ def recurring(run: Run) -> Iterator[Note]:
         is_selective = share < _SOME and share * c.state.rated_steps(np).max() >= ENOUGH
         if is_selective and run.journal and (removed := _removed(run.journal)) >= _REMOVED:
             evidence = f"`{c.name}` clipped {share:.1%} of steps, and so keeps removing about "
-            yield Note(
-                "recurring", Harm.LASTING, [f"{evidence}{removed:.0%} of the gradient."], advice
-            )
+            evidence += f"{removed:.0%} of the gradient."
+            yield Note("recurring", Harm.LASTING, [evidence], advice)
 
 
 def _removed(journal: Journal) -> float:

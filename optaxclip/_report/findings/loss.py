@@ -21,10 +21,8 @@ def risen(run: Run) -> Iterator[Note]:
     if len(values) <= length:
         return
     has_ended = calls[-1] + journal.width + ENOUGH <= run.calls  # In NaNs, soon after a rise?
-    levels, latest = (
-        rolling(np.median, values, length),
-        journal.losses[: 5 if has_ended else _CALLS],
-    )
+    levels = rolling(np.median, values, length)
+    latest = journal.losses[: 5 if has_ended else _CALLS]
     at, now = int(levels.argmin()), min(latest.mean(), np.median(latest))
     best, near = levels[at], slice(max(at - _CALLS, 0), at + length)
     wobble = np.median(abs(np.diff(values[near])))  # About a bin's standard deviation.

@@ -33,9 +33,8 @@ def _stayed(m: Monitor) -> Any:
     factors = m.state.spike_factor
     then = m.state.spike_norm / np.maximum(factors, 1)
     old = m.calls - m.state.spike_call >= _STAYED
-    return (
-        old & (factors >= _JUMP) & (m.state.usual_norm >= then * np.maximum(_JUMP, factors / _JUMP))
-    )
+    is_usual = m.state.usual_norm >= then * np.maximum(_JUMP, factors / _JUMP)
+    return old & (factors >= _JUMP) & is_usual
 
 
 def spikes(run: Run) -> Iterator[Note]:
@@ -53,12 +52,8 @@ def spikes(run: Run) -> Iterator[Note]:
 
 def _rises(m: Monitor, bars: np.ndarray) -> dict[int, np.ndarray]:
     """By call, each group's factor. Of all but a group's worst, only the size is known."""
-    factors, calls, real, stayed = (
-        m.state.spike_factor,
-        m.state.spike_call,
-        np.isfinite(bars),
-        _stayed(m),
-    )
+    factors, calls = m.state.spike_factor, m.state.spike_call
+    real, stayed = np.isfinite(bars), _stayed(m)
     worst = calls[(factors >= bars) & ~stayed].tolist()
     found = {call: (calls == call) * factors * real for call in worst}
     for event in m.journal.of(Event.SPIKE) if m.journal else ():

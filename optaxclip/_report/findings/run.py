@@ -69,9 +69,8 @@ class Monitor(Part[MonitorState]):
     @functools.cached_property
     def journal(self) -> Journal | None:
         """One that was carried over is stale until its new monitor's first call."""
-        return (
-            Journal(self.journal_state, self.calls) if self.journal_state and self.calls else None
-        )
+        state = self.journal_state
+        return Journal(state, self.calls) if state and self.calls else None
 
 
 class Guard:

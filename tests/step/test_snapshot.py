@@ -1,4 +1,4 @@
-"""What a good point holds, where it lives, and what it costs."""
+"""What a snapshot holds, where it lives, and what it costs."""
 
 import functools
 
