@@ -29,5 +29,5 @@ with tempfile.TemporaryDirectory() as folder:
     (pathlib.Path(folder) / "_METADATA").touch()
     command = [sys.executable, "-I", "-m", "optaxclip", folder]
     done = subprocess.run(command, capture_output=True, text=True)
-assert done.returncode == 2 and "optaxclip[checkpoints]" in done.stderr, done
+assert done.returncode == 2 and ".[checkpoints]" in done.stderr, done
 print("The installed package clips, and its command names the extra that it lacks.")

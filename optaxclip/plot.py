@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Mapping
 from typing import TYPE_CHECKING, Any
 
-from optaxclip._report import drawing, panels
+from optaxclip._report import drawing, extras, panels
 from optaxclip._report.records import History
 from optaxclip._report.report import Report
 
@@ -48,20 +48,13 @@ def history(
         >>> len(plot.history(records, loss=[2.0, 9.0, 1.5]).axes)
         2
     """
-    try:
-        from matplotlib.figure import Figure
-    except ImportError as error:
-        raise ImportError(
-            "optaxclip.plot needs Matplotlib. Run `pip install matplotlib`, or install optaxclip "
-            'with its plot extra: `pip install ".[plot]"` in a checkout.'
-        ) from error
-
+    matplotlib = extras.require("matplotlib.figure", "plot")
     if not isinstance(report, Report | None):
         raise TypeError(f"`report` must be what oc.report returns, got a {type(report).__name__}.")
     run = History(records, steps, loss)
     chosen = panels.choose(run)
     heights = [panel.height for panel in chosen]
-    figure = Figure(figsize=(10, 0.6 + sum(heights)), dpi=120, layout="constrained")
+    figure = matplotlib.Figure(figsize=(10, 0.6 + sum(heights)), dpi=120, layout="constrained")
     column = figure.subplots(len(chosen), sharex=True, squeeze=False, height_ratios=heights)[:, 0]
     for axes, panel in zip(column, chosen, strict=True):
         axes.set_title(panel.title, loc="left", fontsize=10)

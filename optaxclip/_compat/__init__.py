@@ -1,1 +1,1 @@
-"""What is there only for the sake of XLA, of older JAX, or of what earlier releases stored."""
+"""What is there only for the sake of XLA, or of older JAX."""

@@ -147,7 +147,7 @@ def settled(scalars: T) -> T:
 
     It would copy the logic behind them, or their constant values, into each leaf's kernels, and
     then compile each of those anew. This buys only compile time: on JAX 0.10.2, a third of that
-    of `stabilize`, and two thirds of that of 32 flows.
+    of `stabilize`, and over half of that of 32 flows.
     """
 
     def unseen() -> T:

@@ -168,7 +168,7 @@ class _ExampleView(View):
         return Outcome(before, after, verdict.limit[0], spoiled == 0, clipped, any_finite, empty)
 
     def _sum(self, x: jax.Array) -> jax.Array:
-        return mesh.psum(x.sum(0), self.across)
+        return lax.psum(x.sum(0), self.across)
 
     def _weigh(self, x: jax.Array, weights: jax.Array) -> jax.Array:
         return self._sum(x * _along(weights, x).astype(x.dtype))

@@ -13,7 +13,7 @@ from optaxclip._clip import clip_state
 from optaxclip._clip.elementwise import Bounds, clamp, put_layers
 from optaxclip._clip.rule import times
 from optaxclip._tree import checks, mesh
-from optaxclip._tree.floats import as_float, is_inexact, safe_hypot, safe_sqrt, widen
+from optaxclip._tree.floats import as_float, safe_hypot, safe_sqrt, widen
 from optaxclip._tree.grouping import GLOBAL, Nonfinite, Options, Selector, Stacked
 from optaxclip._tree.limits import Limit, LimitLike
 from optaxclip._tree.paths import flatten, inexact_shapes
@@ -67,11 +67,9 @@ def spam_clip(
     bounds = Bounds(Limit(threshold, "threshold"), None, options)
 
     def init(params: Any) -> SpamState:
-        def zeros(x: Any) -> jax.Array | None:
-            return jnp.zeros_like(widen(mesh.not_reduced(x)).real) if is_inexact(x) else None
-
         selected = bounds.check(params).only_selected(params)
-        return SpamState(jnp.zeros((), jnp.int32), jax.tree.map(zeros, selected))
+        rms = mesh.map_floats(lambda x: jnp.zeros_like(widen(x).real), selected)
+        return SpamState(jnp.zeros((), jnp.int32), rms)
 
     def update(
         updates: Any, state: SpamState, params: Any = None, **extra: Any

@@ -13,7 +13,7 @@ from optaxclip._clip import clip_state
 from optaxclip._clip.driver import View
 from optaxclip._clip.measured import Measured
 from optaxclip._tree import checks, mesh
-from optaxclip._tree.floats import as_float, cast_like, is_inexact, widen
+from optaxclip._tree.floats import as_float, cast_like, widen
 from optaxclip._tree.grouping import LEAF, Options, Stacked
 from optaxclip._tree.paths import flatten
 
@@ -68,16 +68,16 @@ def stable_adamw(
 
     def init(params: Any) -> Any:
         options.plan(params)
-        return adamw.init(_floats(params))
+        return adamw.init(mesh.map_floats(widen, params))
 
     def update(updates: Any, state: Any, params: Any = None, **extra: Any) -> tuple[Any, Any]:
         clip_state.require_type(state, tuple)
         clip_state.require_type(state[0], optax.ScaleByAdamState)
         plan = options.plan(updates)
         grads = plan.take(updates)
-        weights = plan.put(updates, plan.take_params(params, grads))
+        weights = mesh.map_floats(widen, plan.put(updates, plan.take_params(params, grads)))
         with jax.numpy_dtype_promotion("standard"):  # Optax mixes its count with floats.
-            steps, new = adamw.update(_floats(updates), state, _floats(weights))
+            steps, new = adamw.update(mesh.map_floats(widen, updates), state, weights)
             moments = dict(flatten(optax.tree.bias_correction(new[0].nu, b2, new[0].count)))
             ratios = [
                 jnp.abs(widen(grad))
@@ -91,7 +91,3 @@ def stable_adamw(
         return plan.put(updates, shortened), cast_like(new, state)
 
     return optax.GradientTransformationExtraArgs(init, update)
-
-
-def _floats(tree: Any) -> Any:
-    return jax.tree.map(lambda x: widen(mesh.not_reduced(x)) if is_inexact(x) else None, tree)

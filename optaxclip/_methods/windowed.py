@@ -64,9 +64,6 @@ def clip_by_median(
     if recurring is not None and checks.integer(recurring, "recurring", 1) > length:
         raise ValueError(f"`recurring` must be at most `window`, {length}; got {recurring}.")
 
-    def init(groups: int) -> Window:
-        return windows.empty(groups, length)
-
     def update(m: Measurement, history: Window, max_norm: jax.Array) -> tuple[jax.Array, Window]:
         factor = as_float(jnp.inf if ratio is None else ratio)
         median = windows.lower_median(history)
@@ -80,7 +77,7 @@ def clip_by_median(
         return jnp.minimum(limit, max_norm), windows.push(history, m.norm, m.norm > 0)
 
     options = Options(per, ord, stacked, include, exclude, nonfinite, specs, name)
-    return clipper(Rule(init, update), options, max_norm=max_norm)
+    return clipper(Rule(lambda n: windows.empty(n, length), update), options, max_norm=max_norm)
 
 
 def autoclip(
@@ -119,15 +116,12 @@ def autoclip(
     checks.choice(include_current, "include_current", (True, False))
     length = checks.count(window, "window", 1, checks.LONGEST_WINDOW)
 
-    def init(groups: int) -> Window:
-        return windows.empty(groups, length)
-
     def update(m: Measurement, before: Window) -> tuple[jax.Array, Window]:
         after = windows.push(before, m.norm, m.norm > 0)
         return windows.percentile(after if include_current else before, percentile), after
 
     options = Options(per, ord, stacked, include, exclude, nonfinite, specs, name)
-    return clipper(Rule(init, update), options)
+    return clipper(Rule(lambda n: windows.empty(n, length), update), options)
 
 
 def clip_by_rolling_std(
@@ -162,9 +156,6 @@ def clip_by_rolling_std(
     checks.in_range(sigma, "sigma", 0)
     length = checks.count(window, "window", 2, checks.LONGEST_WINDOW)
 
-    def init(groups: int) -> Window:
-        return windows.empty(groups, length)
-
     def update(m: Measurement, history: Window) -> tuple[jax.Array, Window]:
         mean, std = windows.mean_and_std(history, ddof=0)
         limit = mean + as_float(sigma) * jnp.maximum(std, tiny_std(mean))
@@ -172,4 +163,4 @@ def clip_by_rolling_std(
         return jnp.where(ready, limit, jnp.inf), windows.push(history, m.norm, m.norm > 0)
 
     options = Options(per, ord, stacked, include, exclude, nonfinite, specs, name)
-    return clipper(Rule(init, update), options)
+    return clipper(Rule(lambda n: windows.empty(n, length), update), options)

@@ -167,7 +167,7 @@ def gather_flat(
 
 
 def total(x: jax.Array, over: Reduction) -> jax.Array:
-    return mesh.psum(lax.expand_dims(lax.reduce_sum(x, over.axes), over.axes), over.across)
+    return lax.psum(lax.expand_dims(lax.reduce_sum(x, over.axes), over.axes), over.across)
 
 
 def add_up(routing: Routing, leaves: Sequence[jax.Array]) -> list[jax.Array]:
@@ -234,7 +234,7 @@ def _all_layers(part: jax.Array, slot: Slot) -> jax.Array:
     local, extra = lax.squeeze(part, slot.own_axes), part.shape[slot.rank :]
     starts = [*map(mesh.offset, local.shape, slot.split), *[0] * len(extra)]
     whole = xla.pad_with_zeros(local, starts, slot.lengths + extra)
-    return mesh.psum(whole, mesh.union(slot.split)).reshape(math.prod(slot.lengths), *extra)
+    return lax.psum(whole, mesh.union(slot.split)).reshape(math.prod(slot.lengths), *extra)
 
 
 def _own_layers(vector: jax.Array, slot: Slot, fill: float) -> jax.Array:

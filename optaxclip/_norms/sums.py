@@ -146,7 +146,7 @@ class _ThreeScales(_AtLeastOne):
 
         scales = np.array([self._shift, 1, 1 / self._shift], self.dtype)
         sums = xla.sums_at_scales(x, scales, term, over.axes, mesh.automatic_devices(x))
-        return mesh.psum(sums, over.across)
+        return lax.psum(sums, over.across)
 
     def _of_float64(self, wide: jax.Array) -> jax.Array:
         factor = self._shift**self.p

@@ -4,7 +4,6 @@ Of an Orbax checkpoint, only our own figures stay in memory. Every other array i
 on the host, and leaves a stand-in that says whether it was finite. Flax's bytes are read whole.
 """
 
-import importlib
 import math
 import pathlib
 import re
@@ -15,6 +14,7 @@ import jax
 import numpy as np
 
 from optaxclip._report.arrays import is_finite
+from optaxclip._report.extras import require
 from optaxclip._stored.kinds import FIELD_NAMES
 from optaxclip._tree.floats import is_inexact
 from optaxclip._tree.paths import flatten, natural_order
@@ -53,7 +53,7 @@ def load(path: pathlib.Path, *, arrays: bool = True) -> Any:
     # Both libraries raise errors of any type on a broken file.
     try:
         if path.is_file():
-            return _extra("flax.serialization").msgpack_restore(path.read_bytes())
+            return require("flax.serialization", "checkpoints").msgpack_restore(path.read_bytes())
         if (path / "_METADATA").exists():
             return _orbax(path, arrays)
         if not (items := _items(path)):
@@ -92,15 +92,6 @@ def _is_flax(path: pathlib.Path) -> bool:
     return path.is_file() and _first_bytes(path).startswith(_FLAX_STARTS)
 
 
-def _extra(module: str) -> Any:
-    try:
-        return importlib.import_module(module)
-    except ImportError as error:
-        raise ImportError(
-            f"Reading this checkpoint needs {module}: pip install 'optaxclip[checkpoints]'."
-        ) from error
-
-
 def _is_figure(path: tuple[str, ...]) -> bool:
     key = next((key for key in reversed(path) if key != "value"), "")
     return key in FIELD_NAMES and not key.endswith(("_state", "_grads"))
@@ -113,7 +104,7 @@ def _stand_in(array: Any) -> Any:
 
 
 def _orbax(path: pathlib.Path, arrays: bool) -> Any:
-    ocp, path = _extra("orbax.checkpoint"), path.resolve()
+    ocp, path = require("orbax.checkpoint", "checkpoints"), path.resolve()
     handler = ocp.PyTreeCheckpointHandler()
     stored, structure = jax.tree.flatten(tree := handler.metadata(path).tree)
     leaves: list[Any] = [""] * len(stored)

@@ -10,7 +10,6 @@ import numpy as np
 import optax
 
 from optaxclip._tree import checks
-from optaxclip._tree.checks import plain
 from optaxclip._tree.grouping import Preset
 
 _MOST_VALUES, _MOST_LEVELS = 100_000, 32
@@ -84,7 +83,7 @@ def keys(config: Any, argument: str) -> dict[str, Any]:
     for key, value in config.items():
         if word(key) in options:
             raise ValueError(f"`{argument}` gives {word(key)!r} twice. Remove one spelling.")
-        options[word(key)] = plain(value)
+        options[word(key)] = checks.plain(value)
     return options
 
 

@@ -19,7 +19,7 @@ from optaxclip._clip.measured import Measured
 from optaxclip._compat import xla
 from optaxclip._step.batch import Batch
 from optaxclip._tree import checks, mesh
-from optaxclip._tree.floats import as_float, cast_like, is_inexact, widen, zeros
+from optaxclip._tree.floats import as_float, cast_like, widen, zeros
 from optaxclip._tree.paths import inexact_shapes, show
 
 Every = int | Callable[[jax.Array], ArrayLike]
@@ -51,14 +51,11 @@ class Accumulator:
     weighted: bool
 
     def init(self, params: Any) -> AccumulatorState:
-        def blank(x: Any) -> jax.Array | None:
-            return jnp.zeros_like(widen(mesh.not_reduced(x))) if is_inexact(x) else None
-
         return AccumulatorState(
             **zeros(jnp.int32, "mini_step", "gradient_step"),
             **zeros(jnp.int32, "batches_seen", "dropped_batches", "consecutive_drops"),
             **zeros(float, "acc_loss") | zeros(bool, "has_loss"),
-            acc_grads=jax.tree.map(blank, params),
+            acc_grads=mesh.map_floats(lambda x: jnp.zeros_like(widen(x)), params),
             acc_weight=jnp.zeros((), float) if self.weighted else None,
         )
 

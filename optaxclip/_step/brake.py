@@ -114,10 +114,7 @@ def choose_brake(brake: Any, typical_loss: ArrayLike | None) -> Brake | None:
 
 def checked_brake(share: Any, typical_loss: Any, argument: str, others: str = "") -> Brake:
     expected = f"{others}a share of the loss between 0 and 1, such as 0.1"
-    if not checks.is_traced(share):
-        number = checks.real(share, argument, expected)
-        if number.ndim or not 0 < number < 1:
-            raise ValueError(f"`{argument}` must be {expected}; got {share}.")
+    checks.scalar(share, argument, expected, lambda x: 0 < x < 1)
     if typical_loss is not None:
         checks.in_range(typical_loss, "typical_loss", 0, strict=True)
     return Brake(share, typical_loss)

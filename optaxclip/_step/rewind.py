@@ -121,10 +121,7 @@ def choose_rewind(rewind: Any) -> Rewind | None:
     if isinstance(rewind, bool | np.bool_ | None):
         return Rewind(_EVERY) if rewind else None
     expected = "True, False, or the calls between snapshots, an integer of at least 2"
-    if not checks.is_traced(rewind):
-        calls = checks.real(rewind, "rewind", expected)
-        if calls.ndim or not (2 <= calls < 2**31 and float(calls).is_integer()):
-            raise ValueError(f"`rewind` must be {expected}; got {rewind}.")
+    checks.scalar(rewind, "rewind", expected, lambda x: 2 <= x < 2**31 and x.is_integer())
     return Rewind(rewind)
 
 

@@ -69,16 +69,11 @@ class RewindState(NamedTuple):
 
 
 def blank(params: Any, opt_state: Any) -> Snapshot:
-    def zeros(x: Any) -> jax.Array | None:
-        return jnp.zeros_like(mesh.not_reduced(x)) if is_inexact(x) else None
-
-    floats = {position: zeros(x) for position, _, x in _floats(opt_state)}
+    floats = {i: jnp.zeros_like(mesh.not_reduced(x)) for i, _, x in _floats(opt_state)}
     leaves, structure = jax.tree.flatten(opt_state, _is_opaque)
     copies = [x if is_hole(x) else floats.get(position) for position, x in enumerate(leaves)]
-    return Snapshot(
-        jax.tree.map(zeros, params),
-        _nameless(jax.tree.unflatten(structure, copies)),
-    )
+    kept_state = _nameless(jax.tree.unflatten(structure, copies))
+    return Snapshot(mesh.map_floats(jnp.zeros_like, params), kept_state)
 
 
 def _is_opaque(node: Any) -> bool:

@@ -1,7 +1,7 @@
 """Argument checks. Each error names the argument and the fix."""
 
 import math
-from collections.abc import Sequence, Set
+from collections.abc import Callable, Sequence, Set
 from typing import Any, get_args
 
 import jax
@@ -30,29 +30,31 @@ def real(value: Any, argument: str, expected: str = "a number") -> np.ndarray:
     return array.astype(np.float64)
 
 
+def scalar(value: Any, argument: str, expected: str, holds: Callable[[float], bool]) -> None:
+    """Checks an option that is one number, and may be traced."""
+    if not is_traced(value):
+        number = real(value, argument, expected)
+        if number.ndim or not holds(float(number)):
+            raise ValueError(f"`{argument}` must be {expected}; got {value}.")
+
+
 def in_range(
     value: Any, argument: str, low: float, high: float = math.inf, *, strict: bool = False
 ) -> None:
-    """Checks a finite scalar option that may be traced. `strict` leaves out `low` itself."""
-    if is_traced(value):
-        return
-    number = real(value, argument)
-    if (
-        number.ndim
-        or not (low <= number <= high and np.isfinite(number))
-        or (strict and number == low)
-    ):
-        span = f"above {low:g}" if strict else f"at least {low:g}"
-        span += f" and at most {high:g}" if high < math.inf else ""
-        raise ValueError(f"`{argument}` must be one finite number, {span}; got {value}.")
+    """`strict` leaves out `low` itself."""
+
+    def holds(x: float) -> bool:
+        return low <= x <= high and math.isfinite(x) and not (strict and x == low)
+
+    span = f"above {low:g}" if strict else f"at least {low:g}"
+    span += f" and at most {high:g}" if high < math.inf else ""
+    scalar(value, argument, f"one finite number, {span}", holds)
 
 
 def ratio(value: Any, argument: str, above: int = 0, off: str = "for no limit") -> None:
     """Checks a ratio that None turns off. Zero, which configs use for that, would stop training."""
-    if value is not None and not is_traced(value):
-        number = real(value, argument, "a number or None")
-        if number.ndim or not number > above:
-            raise ValueError(f"`{argument}` must be above {above}, or None {off}; got {value}.")
+    if value is not None:
+        scalar(value, argument, f"above {above}, or None {off}", lambda x: x > above)
 
 
 def integer(value: Any, argument: str, low: float = -math.inf) -> int:

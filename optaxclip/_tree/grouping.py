@@ -10,7 +10,6 @@ from typing import Any, Literal
 import numpy as np
 
 from optaxclip._tree import checks, mesh, patterns, selection
-from optaxclip._tree.checks import plain
 from optaxclip._tree.leaves import Leaf, describe_leaves, parse_stacked, refuse_duplicates, unstack
 from optaxclip._tree.leaves import Stacked as Stacked
 from optaxclip._tree.paths import Path, flatten, is_hole, natural_order, show
@@ -84,7 +83,7 @@ class Options:
         specs: Any = None,
         name: str = "clip",
     ):
-        self.per = _parse(plain(per))
+        self.per = _parse(checks.plain(per))
         self._stacked = parse_stacked(stacked)
         self._include = selection.parse(include, "include")
         self._exclude = selection.parse(exclude, "exclude")

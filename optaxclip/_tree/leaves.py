@@ -8,7 +8,6 @@ import jax
 import jax.numpy as jnp
 
 from optaxclip._tree import checks, mesh, patterns
-from optaxclip._tree.checks import plain
 from optaxclip._tree.floats import is_inexact
 from optaxclip._tree.paths import Path, flatten, show
 from optaxclip._tree.patterns import Matcher, Pattern, as_patterns
@@ -87,7 +86,8 @@ _Cut = tuple[int, int]  # The depth of a stack's node in a layer's path, and its
 
 
 def parse_stacked(stacked: Stacked) -> dict[Pattern, int]:
-    expected, given = "a pattern, a list of patterns or a {pattern: axis} dict", plain(stacked)
+    given = checks.plain(stacked)
+    expected = "a pattern, a list of patterns or a {pattern: axis} dict"
     if isinstance(given, Mapping):
         patterns = as_patterns(list(given), "stacked", expected)
         return {pattern: checks.integer(given[pattern], "stacked") for pattern in patterns}

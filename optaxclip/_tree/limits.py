@@ -10,7 +10,6 @@ import numpy as np
 from jax.typing import ArrayLike
 
 from optaxclip._tree import checks
-from optaxclip._tree.checks import plain
 from optaxclip._tree.floats import as_float
 from optaxclip._tree.paths import abridge
 from optaxclip._tree.patterns import Matcher, as_patterns
@@ -28,7 +27,7 @@ class Limit:
     def __init__(self, limit: LimitLike, argument: str, *, signed: bool = False):
         self.argument = argument
         self._signed = signed
-        self.patterns, limit = None, plain(limit)
+        self.patterns, limit = None, checks.plain(limit)
         if isinstance(limit, Mapping):
             self.patterns = as_patterns(list(limit), argument, "a dict with patterns for keys")
         given = limit.values() if isinstance(limit, Mapping) else [limit]

@@ -10,6 +10,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from optaxclip._compat import versions
+from optaxclip._tree.floats import is_inexact
 from optaxclip._tree.paths import Path, show
 
 Axes = tuple[str, ...]
@@ -101,6 +102,11 @@ def not_reduced(x: Any) -> Any:
     return reduced_like(x, None)
 
 
+def map_floats(function: Callable[[Any], Any], tree: Any) -> Any:
+    """For a state that mirrors the float leaves of `tree`, and has None for the others."""
+    return jax.tree.map(lambda x: function(not_reduced(x)) if is_inexact(x) else None, tree)
+
+
 def reduced_like(x: Any, like: Any) -> Any:
     def axes(y: Any) -> frozenset[str]:
         return jax.typeof(y).sharding.spec.reduced if isinstance(y, jax.Array) else frozenset()
@@ -173,10 +179,6 @@ def require_invariant(path: Path, leaf: Any) -> None:
             "Pass `specs`, the PartitionSpecs that say how the gradients are split, or specs=P() "
             "to use what is on each device."
         )
-
-
-def psum(x: jax.Array, axes: Axes) -> jax.Array:
-    return lax.psum(x, axes) if axes else x
 
 
 def pmax(x: jax.Array, axes: Axes) -> jax.Array:

@@ -11,7 +11,6 @@ import jax
 import numpy as np
 
 from optaxclip._tree import checks, patterns
-from optaxclip._tree.checks import plain, refuse_nnx_filter
 from optaxclip._tree.leaves import Leaf
 from optaxclip._tree.paths import Path, flatten, show
 from optaxclip._tree.patterns import Matcher, OptionalPattern, as_patterns, no_match, unwrap
@@ -62,11 +61,11 @@ def parse(selector: Selector, argument: str) -> list[Any] | None:
             f"`{argument}` must be {_EXPECTED}; got {selector!r}. optax.inject_hyperparams calls "
             f"a mask function as a schedule: if you use it, add static_args=({argument!r},)."
         )
-    selector = plain(selector)
+    selector = checks.plain(selector)
     is_list = type(selector) in (list, tuple) and (not selector or any(map(_is_selector, selector)))
     selectors = list(selector) if is_list else [selector]
     for one in selectors:
-        refuse_nnx_filter(one, argument)
+        checks.refuse_nnx_filter(one, argument)
         if isinstance(unwrap(one), str):
             as_patterns(one, argument, _EXPECTED)
         elif not _is_selector(one) and not callable(one):

@@ -228,7 +228,7 @@ def test_what_cannot_be_read_gets_one_line(tmp_path, shell, monkeypatch):
         ("flax.serialization", "whole.msgpack"),
     ):
         monkeypatch.setitem(sys.modules, module, None)
-        refused(name, "optaxclip[checkpoints]")
+        refused(name, ".[checkpoints]")
 
 
 @pytest.mark.parametrize("box", [lambda x: x, lambda x: {"value": x}])
