@@ -104,9 +104,10 @@ def test_a_rate_that_was_too_high():
     assert finding.kind == "rate" and "was too high" in finding
 
 
-@either
-@pytest.mark.parametrize("calls", [200, slow(202)])
+@pytest.mark.parametrize(("monitor", "calls"), [(PLAIN, 200), (JOURNAL, 200), (JOURNAL, 202)])
 def test_a_rate_inside_multisteps(monitor, calls):
+    """Inside a window the update is zero, and only a journal recalls the last that was not."""
+
     def of(rate):
         inner = optax.MultiSteps(optax.adam(rate), 4).gradient_transformation()
         return report(stabilized(monitor, inner), levels(1, calls), ONE).findings
@@ -153,8 +154,7 @@ def test_a_nan_weight_is_named_by_the_weights_or_by_a_journal(journal):
     params, state = descend(tx, spoiled(PARAMS, NAN), tx.init(PARAMS))
     for given in ((params, state), state if journal else {"params": params, "opt_state": state}):
         found = oc.report(given)
-        kinds = ["weights", "stuck"] if journal else ["weights", "nonfinite", "stuck"]
-        assert brief(found) == [(kind, 0) for kind in kinds] and "float16" not in str(found)
+        assert brief(found) == [("weights", 0), ("stuck", 0)] and "float16" not in str(found)
         assert found.suspects == ("blocks/0/up/bias",)
     assert ("pass them to oc.report" in str(oc.report(state))) is not journal
 
@@ -323,7 +323,8 @@ def test_a_tree_with_no_state_of_ours_is_refused():
 
 @pytest.mark.slow
 @pytest.mark.parametrize("centred", [True, False])
-def test_the_eight_schools_in_numpyro_are_healthy(centred):
+@pytest.mark.parametrize("monitor", [True, oc.monitor(journal=True)], ids=["plain", "journal"])
+def test_the_eight_schools_in_numpyro_are_healthy(centred, monitor):
     import numpyro
     from numpyro import distributions, infer
 
@@ -338,7 +339,7 @@ def test_the_eight_schools_in_numpyro_are_healthy(centred):
             seen = distributions.Normal(own if centred else mean + spread * own, errors)
             numpyro.sample("seen", seen, obs=f32(28, 8, -3, 7, -1, 1, 18, 12))
 
-    tx = oc.stabilize(optax.adam(0.02), monitor=oc.monitor(journal=True))
+    tx = oc.stabilize(optax.adam(0.02), monitor=monitor)
     svi = infer.SVI(model, infer.autoguide.AutoNormal(model), tx, infer.Trace_ELBO())
     fit = jax.jit(lambda state: jax.lax.scan(lambda x, _: svi.update(x), state, length=2000)[0])
     assert [oc.report(fit(svi.init(jax.random.key(seed)))).findings for seed in range(16)] == [

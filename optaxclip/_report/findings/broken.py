@@ -75,7 +75,7 @@ def gradients(run: Run) -> Iterator[Note]:
     for m in run.monitors:
         events = m.journal.of(Event.LOSS, Event.GRADIENT) if m.journal else []
         notes, first = [], m.state.first_nonfinite
-        if (first >= 0).any() and not _is_an_effect(m, call := int(first[first >= 0].min())):
+        if (first >= 0).any() and not _is_an_effect(run, m, call := int(first[first >= 0].min())):
             in_loss = any(x.call == call and x.kind is Event.LOSS for x in events)
             notes.append(_first_nan(run, m, call, in_loss))
             events = [x for x in events if x.call != call]
@@ -87,10 +87,11 @@ def gradients(run: Run) -> Iterator[Note]:
         yield from sorted(notes, key=lambda note: note.call or 0)
 
 
-def _is_an_effect(m: Monitor, call: int) -> bool:
+def _is_an_effect(run: Run, m: Monitor, call: int) -> bool:
     """Of spoiled weights, say, so that the layers which it reached tell nothing."""
-    events = m.journal.events if m.journal else []
-    during = [x for x in events if x.call <= call < x.call + x.length]
+    if not m.journal:  # A guard lets no gradient spoil the weights.
+        return bool(run.guards and run.arrays.weights and m.state.spoiled_calls >= m.calls - call)
+    during = [x for x in m.journal.events if x.call <= call < x.call + x.length]
     return any(x.call < call or x.kind in (Event.WEIGHTS, Event.REWIND) for x in during)
 
 

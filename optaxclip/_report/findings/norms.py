@@ -14,14 +14,17 @@ from optaxclip._tree.paths import abridge
 _MOST_SPIKES = 4  # That get findings. The largest do.
 _ROUNDING = 1e-7  # Of the largest usual norm. A gradient that is zero in theory stays below it.
 _JUMP, _GROWN = 10, 1000  # Times the norms before: at once, and by any path.
+_SELDOM = 0.25  # A share of steps.
 _STAYED = 20  # Calls.
 _LONG = 100  # Calls with a zero gradient, after which a group that once had one is dead.
 
 
-def _bars(m: Monitor) -> np.ndarray:
-    """For each group. Only a journal counts the high norms that raise it."""
-    bars = spike_bar(m.journal.state.high_calls, m.calls, np) if m.journal else SPIKE
-    return np.where(_is_real(m), bars, np.inf)
+def _bars(run: Run, m: Monitor) -> np.ndarray:
+    """For each group. High norms raise it: a journal counts them, and so does a seldom clip."""
+    adaptive = (c.state for c in run.clippers if c.state.rule_state is not None)
+    clipped = [x.clipped_steps.max() for x in adaptive if x.clip_rate(np).max() < _SELDOM]
+    high = m.journal.state.high_calls if m.journal else np.max([0, *clipped])
+    return np.where(_is_real(m), spike_bar(high, m.calls, np), np.inf)
 
 
 def _is_real(m: Monitor) -> Any:
@@ -40,7 +43,7 @@ def _stayed(m: Monitor) -> Any:
 def spikes(run: Run) -> Iterator[Note]:
     """The largest first. One must also stand out for most of the groups that it hit."""
     for m in run.monitors:
-        bars, told = _bars(m), list[int]()
+        bars, told = _bars(run, m), list[int]()
         found = _rises(m, bars)
         for call in sorted(found, key=lambda call: -found[call].max()):
             stands_out = found[call].max() >= np.median(bars[found[call] >= SPIKE])
