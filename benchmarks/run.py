@@ -67,6 +67,7 @@ def cases() -> Iterator[Case]:
     ours = {"value": adamw(oc.clip(0.01))}
     yield Case("transformer 35M, Optax's clip", big, adamw(optax.clip(0.01)), ours)
     yield from guarded_cases()
+    yield from many_leaves()
     yield from rewinding_cases()
     yield from whole_steps()
     for count in (13, 32, 128):
@@ -101,8 +102,15 @@ def guarded_cases() -> Iterator[Case]:
             yield Case(f"{title}, {name}", shapes, peer, ours, unclipped=optimizer, calls=calls)
 
 
+def many_leaves() -> Iterator[Case]:
+    """For the compile time."""
+    peer = optax.apply_if_finite(adamw(optax.clip_by_global_norm(1.0)), 5)
+    ours = {"with_clipping": oc.with_clipping(adamw(), 1.0), "stabilize": oc.stabilize(adamw())}
+    yield Case("300 leaves, apply_if_finite", trees.transformer(128, 23), peer, ours)
+
+
 def rewinding_cases() -> Iterator[Case]:
-    """The peer is the same step without `rewind`. Fifty calls are timed, so one keeps a point."""
+    """The peer is the same step without `rewind`. Of the 50 timed calls, one takes a snapshot."""
     for name, step in (
         ("with_clipping", functools.partial(oc.with_clipping, adamw(), 1.0)),
         ("stabilize", functools.partial(oc.stabilize, adamw())),
