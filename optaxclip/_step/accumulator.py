@@ -40,7 +40,7 @@ class AccumulatorState(NamedTuple):
 
 
 class Added(NamedTuple):
-    mean: Batch  # Of the window so far.
+    mean: Callable[[], Batch]  # Of the window. Call it in the branch that is to own its sums.
     ready: jax.Array  # Whether this call closed the window.
     dropped: jax.Array  # Whether its micro-batch was bad, and so was left out.
 
@@ -83,8 +83,6 @@ class Accumulator:
 
         given = batch.plan.left_out.copy(batch.grads.given, batch.grads.tree)
         grads = jax.tree.map(fold_in, given, state.acc_grads)
-        measured = Measured.of_step(batch.plan.copy(grads, given), None, batch.plan.left_out)
-        mean = Batch(batch.plan, measured, batch.params, batch.extra, weight=total)
         # A micro-batch without a loss counts as the mean so far, or as the first loss to come.
         has_loss = state.has_loss & is_open
         loss = jnp.where(has_loss, state.acc_loss, 0)
@@ -92,7 +90,12 @@ class Accumulator:
             first = cast_like(batch.loss, loss)
             loss = jnp.where(good & ~has_loss, first, fold_in(first, loss))
             has_loss |= good
-            mean = mean._replace(loss=loss, extra=batch.extra | {"value": loss})
+
+        def mean() -> Batch:
+            measured = Measured.of_step(batch.plan.copy(grads, given), None, batch.plan.left_out)
+            value = {} if batch.loss is None else {"value": loss}
+            extra = batch.extra | value
+            return Batch(batch.plan, measured, batch.params, extra, value.get("value"), total)
 
         count = count_if(count, good)
         wanted = self.every(state.gradient_step) if callable(self.every) else self.every

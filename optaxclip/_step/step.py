@@ -92,11 +92,9 @@ class Step:
 
         # 2 and 3. Drop a bad micro-batch, and average the others. Step once they are enough.
         if self.accumulator:
-            added, accumulator_state = self.accumulator.add(state.accumulator_state, batch)
-            state = state._replace(accumulator_state=accumulator_state)
-            step = functools.partial(self._step_or_skip, state, added.mean)
-            updates, state = run_if(added.ready, step, state)
-            state = state.with_info(dropped=added.dropped)
+            (mean, ready, dropped), window = self.accumulator.add(state.accumulator_state, batch)
+            state = state._replace(accumulator_state=window).with_info(dropped=dropped)
+            updates, state = run_if(ready, lambda: self._step_or_skip(state, mean()), state)
         else:
             updates, state = self._step_or_skip(state, batch)
         state = state.with_info(grad_norm=batch.norm())
