@@ -71,7 +71,7 @@ def raises(message):
         (lambda: oc.spam_clip(warmup=500), "`warmup` must be below `reset_every`"),
         (lambda: oc.soft_spectral_clip(1, steps=0), "`steps`"),
         (lambda: oc.soft_spectral_clip(f32(1, 2)), "`max_norm` must be one number"),
-        (lambda: oc.stable_adamw("1e-3"), "`learning_rate` must be a number"),
+        (lambda: oc.stable_adamw("1e-3"), "`learning_rate` must be one finite number"),
         (lambda: oc.stable_adamw(0.1, b2=1), "`b2` must be below 1"),
         (lambda: oc.qk_clip(0), "`threshold` must be above 0"),
         (lambda: oc.qk_clip(alpha=2), "`alpha`"),
