@@ -41,7 +41,6 @@ class ClippedBatch(NamedTuple):
 class Clip:
     clipper: optax.GradientTransformationExtraArgs
     options: Options  # The step's.
-    for_brake: bool
 
     def init(self, params: Any) -> Any:
         if instances(state := self.clipper.init(params), QKClipState):
@@ -57,7 +56,7 @@ class Clip:
         return self.clipper.view(batch.grads, batch.params, batch.extra) if is_ours else None
 
     def attempt(
-        self, state: Any, batch: Batch, view: View | None, allowed: jax.Array
+        self, state: Any, batch: Batch, view: View | None, allowed: jax.Array, *, for_brake: bool
     ) -> tuple[jax.Array, ClippedBatch]:
         """Whether to step: if that is `allowed`, and the optimizer can square the result."""
         given, plan = batch.grads, batch.plan
@@ -90,5 +89,6 @@ class Clip:
 
         go, (grads, new_state, outcome) = tentatively(clip)
         before, after = map(vector_norm, outcome[:2]) if outcome else (0.0, 0.0)
-        handed, by_layer = plan.left_out.copy(given.given, grads), self.for_brake and layer_norms()
-        return go, ClippedBatch(handed, new_state, before, after, by_layer or None)
+        handed = plan.left_out.copy(given.given, grads)
+        by_layer = layer_norms() if for_brake else None
+        return go, ClippedBatch(handed, new_state, before, after, by_layer)

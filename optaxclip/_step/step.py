@@ -116,7 +116,9 @@ class Step:
         # 4 and 5. The clipper runs before the decision, since it can make a huge gradient safe.
         view = self.clip.measure(batch)
         allowed = self.guard.allows(state.guard_state, batch, batch.norm())
-        go, clipped = self.clip.attempt(state.clip_state, batch, view, allowed)
+        go, clipped = self.clip.attempt(
+            state.clip_state, batch, view, allowed, for_brake=bool(self.brake)
+        )
         updates, state = run_if(go, functools.partial(self._optimize, state, batch, clipped), state)
 
         # A cap or rewind zeroes an update that is not finite, though the optimizer has advanced.

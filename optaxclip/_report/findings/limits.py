@@ -20,8 +20,11 @@ _PARTS = 8  # Of a run. Half must lose that share of the gradient, and a late on
 
 
 def rate(run: Run) -> Iterator[Note]:
-    has_course = run.journal and len(run.journal.track("factor").values)
-    if note := _by_course(run, run.journal) if run.journal and has_course else _by_counts(run):
+    if run.journal and len(run.journal.track("factor").values):
+        note = _by_course(run, run.journal)
+    else:
+        note = _by_counts(run)
+    if note:
         yield note
 
 
