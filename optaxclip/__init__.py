@@ -1,6 +1,6 @@
 """Gradient clipping for JAX, as composable Optax transformations.
 
-Start with `stabilize(optimizer, brake=True)`, which needs no limit, and `report(opt_state)`.
+Start with `stabilize(optimizer)`, which needs no limit, and `report(opt_state)`.
 Elsewhere, a limit (`max_norm`, `threshold`, `clipping`, `max_ratio`, `max_value`) is a number, an
 Optax schedule, a `{pattern: limit}` dict, an array, or None for no limit.
 
@@ -33,6 +33,7 @@ from optaxclip._methods.fixed import (
     clip_by_subtree_norm,
 )
 from optaxclip._methods.functions import clip_backward, clip_grad_norm, clip_grad_value, tree_norm
+from optaxclip._methods.median import clip_by_median
 from optaxclip._methods.per_example import clip_per_example
 from optaxclip._methods.qk import qk_clip
 from optaxclip._methods.spam import spam_clip
@@ -40,7 +41,7 @@ from optaxclip._methods.spectral import soft_spectral_clip
 from optaxclip._methods.stable_adamw import stable_adamw
 from optaxclip._methods.update_ratio import clip_by_update_ratio
 from optaxclip._methods.value import clip, clip_by_value
-from optaxclip._methods.windowed import autoclip, clip_by_median, clip_by_rolling_std
+from optaxclip._methods.windowed import autoclip, clip_by_rolling_std
 from optaxclip._methods.zclip import zclip
 from optaxclip._report.describe import describe
 from optaxclip._report.host_log import with_logging

@@ -11,8 +11,8 @@ import numpy as np
 import optax
 
 import optaxclip as oc
-from studies import faults, healthy_tasks, sweep, tasks
-from studies.faults import JOURNAL, MODELS, STEPS, Plant
+from studies import faults, healthy_tasks, rare_tasks, sweep, tasks
+from studies.faults import DEFAULT, MODELS, STEPS, Plant
 
 TOO_HIGH = [10, 100, 1000]
 GONE_BACK = ["rate changes sign", "corrupt data", "NaN weight", "NaN first moment", "NaN for good"]
@@ -33,7 +33,7 @@ def _scores(**scores: Any) -> dict:
 
 
 def lower_rate(model: str) -> dict:
-    train, rows = faults.trainer(model, JOURNAL), []
+    train, rows = faults.trainer(model, DEFAULT), []
     for times in TOO_HIGH:
         first = train(0, Plant(overall_rate=float(times)))
         factor = advised(finding(first.checkpoints[-1], "rate"), "Try {} times")
@@ -44,7 +44,7 @@ def lower_rate(model: str) -> dict:
 
 def go_back(fault: str, model: str) -> dict:
     """To the latest checkpoint before the last good call, with the cause removed."""
-    train = faults.trainer(model, JOURNAL)
+    train = faults.trainer(model, DEFAULT)
     first = train(0, faults.plant_of(fault, 0))
     fifths = oc.report(first.checkpoints[-1]).last_good_call // (STEPS // 5)
     second = train(0, Plant(), (fifths * STEPS // 5, first.checkpoints[fifths - 1]))
@@ -75,10 +75,10 @@ def fresh_moments(_: str) -> dict:
 
 
 def loosen_clip(_: str) -> dict:
-    task = healthy_tasks.labels(0.05).task._replace(steps=20_000)
+    task = rare_tasks.two_heads(0.03).task._replace(steps=20_000)
     adam = optax.adam(3e-3)
-    first = fit(task, oc.stabilize(adam, brake=True))
-    second = fit(task, oc.stabilize(adam, brake=True, spike_ratio=None), first)
+    first = fit(task, oc.stabilize(adam))
+    second = fit(task, oc.stabilize(adam, spike_ratio=None), first)
     return _compare(task, first, second, "recurring", "spike_ratio=None")
 
 
@@ -145,7 +145,7 @@ def follow_pace(_: str) -> dict:
 # Each advice with its trial, and the problems that this is given.
 OTHERS: dict[str, tuple[Callable[[str], dict], str]] = {
     "`moments`: go on from `tx.init`": (fresh_moments, "a perceptron"),
-    "`recurring`: `spike_ratio=None`": (loosen_clip, "labels in 5% of the batches"),
+    "`recurring`: `spike_ratio=None`": (loosen_clip, "weighted labels beside a noisy head"),
     "`limit`: raise it": (raise_limit, "a perceptron under SGD"),
     "`spike`: use `stabilize`": (add_clip, "a perceptron with no clip"),
     "`nonfinite`: lower the rate": (after_divergence, "a perceptron that diverges"),

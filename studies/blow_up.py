@@ -32,7 +32,7 @@ def main(argv: list[str] | None = None) -> dict[str, tuple[float, oc.Report]]:
     monitor = oc.monitor("flows/*", stacked="flows", journal=True)
     choices = {
         "plain": optax.chain(monitor, sgd),
-        "stabilized": oc.stabilize(sgd, brake=True, rewind=True, monitor=monitor),
+        "stabilized": oc.stabilize(sgd, rewind=True, monitor=monitor),
     }
 
     results = {}

@@ -13,7 +13,7 @@ import jax
 
 import optaxclip as oc
 from studies import advice, faults, healthy_tasks, rewinding, study, sweep, tasks
-from studies.faults import FAULTS, JOURNAL, LIMITED, MODELS, PLAIN
+from studies.faults import DEFAULT, FAULTS, LIMITED, MODELS
 
 SEEDS = 3
 HEALTHY = {
@@ -103,9 +103,9 @@ def jobs() -> list[list[dict]]:
         return [own | {"fault": x, "seed": seed} for x in planted for seed in range(SEEDS)]
 
     names = list(FAULTS)
-    by_step = {JOURNAL: names[:-2], PLAIN: names[:-2], LIMITED: names[-2:]}
+    by_step = {DEFAULT: names[:-2], LIMITED: names[-2:]}
     planted = [batch(x, step, [None, *own]) for x in MODELS for step, own in by_step.items()]
-    healthy = [batch(x, step, [None]) for x in HEALTHY for step in (JOURNAL, PLAIN)]
+    healthy = [batch(x, DEFAULT, [None]) for x in HEALTHY]
     return planted + advice.jobs() + healthy
 
 
@@ -113,12 +113,8 @@ def tables(rows: list[dict]) -> list[str]:
     def share(chosen: list[dict], holds: Callable[[dict], bool]) -> str:
         return f"{sum(map(holds, chosen))} of {len(chosen)}"
 
-    def column(has_journal: bool, held_out: bool) -> list[str]:
-        own = [
-            x
-            for x in runs
-            if (x["step"] != PLAIN, x["problem"] in HELD_OUT) == (has_journal, held_out)
-        ]
+    def column(held_out: bool) -> list[str]:
+        own = [x for x in runs if (x["problem"] in HELD_OUT) == held_out]
         planted, healthy = ([x for x in own if bool(x["fault"]) is y] for y in (True, False))
         lost = [x for x in planted if x["lost"]]
         return [
@@ -131,8 +127,8 @@ def tables(rows: list[dict]) -> list[str]:
     runs = [row for row in rows if "fault" in row]
     titles = ["Right kind", "and layer", "and call", "Lost, with no finding"]
     titles += ["Lost, and the last good call is too late", "Healthy, with a finding"]
-    header = ["", "Journal", "held out", "No journal", "held out"]
-    columns = [column(journal, held_out) for journal in (True, False) for held_out in (False, True)]
+    header = ["", "Chosen on", "Held out"]
+    columns = [column(held_out) for held_out in (False, True)]
     trials = [row for row in rows if "advice" in row]
     return [sweep.table(header, zip(titles, *columns, strict=True)), *advice.tables(trials)]
 

@@ -67,11 +67,10 @@ FAULTS = {
     "limit too low": Fault("limit", {"call": 0, "limit": 1e-3}, slack=None),
     "huge weight": Fault("rewind", ONCE | {"weight": 3e38}, slack=ROUGHLY),
 }
-# The steps that they are planted in. The last is only for the last two faults.
-JOURNAL, PLAIN, LIMITED = "journal", "no journal", "limit and rewind"
+# The steps that they are planted in. The second is only for the last two faults.
+DEFAULT, LIMITED = "stabilize", "limit and rewind"
 STEP_OF = {
-    JOURNAL: lambda optimizer, limit, **more: oc.stabilize(optimizer, brake=True, **more),
-    PLAIN: lambda optimizer, limit, **more: oc.stabilize(optimizer, **more),
+    DEFAULT: lambda optimizer, limit, **more: oc.stabilize(optimizer, **more),
     LIMITED: lambda optimizer, limit: oc.with_clipping(optimizer, limit, rewind=True, monitor=True),
 }
 

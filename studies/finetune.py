@@ -1,4 +1,4 @@
-"""Fine-tunes Pythia-14M at 100 times its best learning rate, with and without the brake.
+"""Fine-tunes Pythia-14M at 100 times its best learning rate, under a global limit and `stabilize`.
 
 The first run downloads the model from Hugging Face.
 """
@@ -58,7 +58,7 @@ def main(argv: list[str] | None = None) -> list[float]:
     runs = {
         "tuned rate, global limit of 1": oc.with_clipping(tuned, 1.0),
         f"{args.times:g} times that, global limit of 1": oc.with_clipping(high, 1.0),
-        f"{args.times:g} times that, with the brake": oc.stabilize(high, brake=True),
+        f"{args.times:g} times that, stabilize": oc.stabilize(high),
     }
     curves = {}
     for title, tx in runs.items():

@@ -1,72 +1,16 @@
 """Small problems that need no protection. Each is scored by an error that is 0 at its optimum."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-import optax
 
-from studies import data, tasks
-from studies.tasks import Task, cross_entropy
+from studies import data, shifting_tasks, tasks
+from studies.rare_tasks import counts, labels, penalty, rewards, weighted
+from studies.tasks import Task, cross_entropy, linear, zeros
 
 BATCH = 32
-
-
-def _linear(weights: dict, inputs: jax.Array) -> jax.Array:
-    return inputs @ weights["kernel"] + weights["bias"]
-
-
-def _zeros(inputs: int, *outputs: int) -> Callable:
-    return lambda key: {"kernel": jnp.zeros((inputs, *outputs)), "bias": jnp.zeros(outputs)}
-
-
-class Rare(NamedTuple):
-    """A problem in which only a share of the batches hold the signal."""
-
-    task: Task
-    fitted: Callable[[Any], jax.Array]  # The fitted rate over the true one.
-
-
-def _rare_events(share: Any, draw: Callable, loss_of: Callable, mean_of: Callable) -> Rare:
-    bias = jnp.log(-jnp.log1p(-share) / BATCH) - 0.125  # The slope raises the mean by as much.
-    test = jax.random.normal(jax.random.key(0), (4096, 8))
-    truth = bias + test[:, 0] / 2
-
-    def loss(weights: dict, key: jax.Array) -> jax.Array:
-        input_key, event_key = jax.random.split(key)
-        x = jax.random.normal(input_key, (BATCH, 8))
-        return loss_of(_linear(weights, x), draw(event_key, mean_of(bias + x[:, 0] / 2))).mean()
-
-    def excess(weights: dict) -> jax.Array:
-        means = mean_of(truth)
-        return (loss_of(_linear(weights, test), means) - loss_of(truth, means)).mean()
-
-    return Rare(
-        Task(_zeros(8), loss, excess, steps=10_000),
-        lambda weights: mean_of(_linear(weights, test)).mean() / mean_of(truth).mean(),
-    )
-
-
-def labels(share: Any) -> Rare:
-    return _rare_events(
-        share, jax.random.bernoulli, optax.sigmoid_binary_cross_entropy, jax.nn.sigmoid
-    )
-
-
-def counts(share: Any) -> Rare:
-    return _rare_events(share, jax.random.poisson, lambda z, n: jnp.exp(z) - n * z, jnp.exp)
-
-
-def rewards(share: Any) -> Rare:
-    """A reward in `share` of the batches pulls a weight up to 3, against an L2 term."""
-
-    def loss(weight: jax.Array, key: jax.Array) -> jax.Array:
-        return share / 6 * weight**2 - jnp.where(jax.random.bernoulli(key, share), weight, 0)
-
-    task = Task(lambda key: jnp.zeros(()), loss, lambda weight: (weight - 3) ** 2, steps=10_000)
-    return Rare(task, lambda weight: weight / 3)
 
 
 def regression(noise: Callable, steps: int = 2000) -> Task:
@@ -75,12 +19,12 @@ def regression(noise: Callable, steps: int = 2000) -> Task:
     def loss(weights: dict, key: jax.Array) -> jax.Array:
         input_key, noise_key = jax.random.split(key)
         x = jax.random.normal(input_key, (8, 8))
-        return jnp.square(_linear(weights, x) - x.sum(1) - 1 - noise(noise_key, (8,))).mean()
+        return jnp.square(linear(weights, x) - x.sum(1) - 1 - noise(noise_key, (8,))).mean()
 
     def error(weights: dict) -> jax.Array:
         return jnp.maximum(sum(jnp.square(x - 1).sum() for x in weights.values()), 1e-8)
 
-    return Task(_zeros(8), loss, error, steps)
+    return Task(zeros(8), loss, error, steps)
 
 
 def _digits(init: Callable, predict: Callable, batch: int, steps: int) -> Task:
@@ -88,7 +32,7 @@ def _digits(init: Callable, predict: Callable, batch: int, steps: int) -> Task:
 
 
 def batch_of_one() -> Task:
-    return _digits(_zeros(64, 10), _linear, 1, 4000)
+    return _digits(zeros(64, 10), linear, 1, 4000)
 
 
 def perceptron(shift: int = 0) -> Task:
@@ -103,10 +47,35 @@ def perceptron(shift: int = 0) -> Task:
 
     def predict(layers: list, x: jax.Array) -> jax.Array:
         for layer in layers[:-1]:
-            x = jax.nn.relu(_linear(layer, x))
-        return jnp.roll(_linear(layers[-1], x), shift, -1)
+            x = jax.nn.relu(linear(layer, x))
+        return jnp.roll(linear(layers[-1], x), shift, -1)
 
     return _digits(init, predict, BATCH, 400)
+
+
+def mean_for_sum() -> Task:
+    """The perceptron, with the gradient of the batch's summed loss, and its mean as the value."""
+    task = perceptron()
+
+    def loss(params: list, key: jax.Array) -> jax.Array:
+        mean = task.loss(params, key)
+        return BATCH * mean - jax.lax.stop_gradient((BATCH - 1) * mean)
+
+    return task._replace(loss=loss)
+
+
+def full_batch() -> Task:
+    """A small network fits a sine on 64 fixed points, so that the gradient has no noise."""
+    x = jnp.linspace(-3, 3, 64)[:, None]
+
+    def init(key: jax.Array) -> list:
+        kernel, bias = jax.random.normal(key, (2, 1, 32))
+        return [{"kernel": kernel, "bias": bias[0]}, zeros(32, 1)(key)]
+
+    def loss(layers: list, key: jax.Array | None = None) -> jax.Array:
+        return jnp.square(linear(layers[1], jnp.tanh(linear(layers[0], x))) - jnp.sin(2 * x)).mean()
+
+    return Task(init, loss, loss, steps=2000)
 
 
 def adapter() -> Task:
@@ -187,7 +156,6 @@ def eight_schools() -> Task:
     return Task(lambda key: first, loss, held_out, steps=5000)
 
 
-RARE = {"labels": labels, "counts": counts, "rewards": rewards}
 # Each with its optimizer.
 PROBLEMS = {
     "rare labels": (lambda: labels(0.15).task, "AdamW"),
@@ -208,3 +176,19 @@ PROBLEMS = {
     "LoRA": (adapter, "AdamW"),
     "rare rows": (embedding, "AdamW"),
 }
+# Those that only `stabilize` is tried on.
+ODD = {
+    "weighted labels": (lambda: weighted(0.03).task, "AdamW"),
+    "summed labels": (lambda: labels(0.03, summed=True).task, "AdamW"),
+    "full batch": (full_batch, "AdamW"),
+    "periodic penalty": (penalty, "AdamW"),
+    "GRPO": (lambda: shifting_tasks.grpo(0.04), "Adam"),
+    "GRPO, no KL": (lambda: shifting_tasks.grpo(0.0), "Adam"),
+    "PPO": (shifting_tasks.ppo, "Adam"),
+    "DQN": (shifting_tasks.dqn, "Adam"),
+    "GAN": (shifting_tasks.gan, "Adam, b1 0.5"),
+    "curriculum": (shifting_tasks.curriculum, "Adam"),
+    "two tasks in turn": (shifting_tasks.blocks, "Adam"),
+    "a mean for a sum": (mean_for_sum, "AdamW"),
+}
+NOISY = ("PPO", "DQN", "GAN")  # Their seeds differ most, so they get more.

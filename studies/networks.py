@@ -1,4 +1,4 @@
-"""Three published architectures, on flat dicts of weights with the names of their checkpoints."""
+"""Four published architectures, on flat dicts of weights with the names of their checkpoints."""
 
 import itertools
 from collections.abc import Iterator
@@ -86,6 +86,24 @@ def fresh_neox(key: jax.Array, vocabulary: int, width: int, depth: int) -> Weigh
     for own, (name, shape) in zip(jax.random.split(key, len(shapes)), shapes.items(), strict=True):
         weights[f"{name}.weight"] = jax.random.normal(own, shape) * (0.4 / width) ** 0.5
     return weights
+
+
+def gpt2(weights: Weights, tokens: jax.Array, heads: int) -> jax.Array:
+    """The logits. Its matrices are stored as (in, out)."""
+
+    def dense(name: str, x: jax.Array) -> jax.Array:
+        return x @ weights[f"{name}.weight"] + weights[f"{name}.bias"]
+
+    table = weights["transformer.wte.weight"]
+    x = table[tokens] + weights["transformer.wpe.weight"][: tokens.shape[1]]
+    for layer in _numbered(weights, "transformer.h.{}."):
+        joined = dense(f"{layer}attn.c_attn", _normed(weights, f"{layer}ln_1", x, 1e-5))
+        query, key, value = jnp.split(joined.reshape(*tokens.shape, 3 * heads, -1), 3, -2)
+        mixed = jax.nn.dot_product_attention(query, key, value, is_causal=True)
+        x += dense(f"{layer}attn.c_proj", mixed.reshape(x.shape))
+        hidden = dense(f"{layer}mlp.c_fc", _normed(weights, f"{layer}ln_2", x, 1e-5))
+        x += dense(f"{layer}mlp.c_proj", jax.nn.gelu(hidden))
+    return _normed(weights, "transformer.ln_f", x, 1e-5) @ table.T
 
 
 def convolve(images: jax.Array, kernel: jax.Array, stride: int = 1) -> jax.Array:

@@ -17,6 +17,7 @@ from studies.tasks import Task, cross_entropy
 MINILM = "sentence-transformers/all-MiniLM-L6-v2"
 E5 = "intfloat/e5-small-v2"
 PYTHIA = "EleutherAI/pythia-14m"
+DISTILGPT2 = "distilbert/distilgpt2"
 RESNET = "timm/resnet18.a1_in1k"
 
 
@@ -83,6 +84,19 @@ def pythia() -> Task:
         lambda params, tokens: networks.neox(params, tokens, heads=4),
         texts,
         steps=100,
+        scored=64,
+    )
+
+
+def distilgpt2() -> Task:
+    """The same for all 82M weights of DistilGPT2, with its whole vocabulary."""
+    used, texts = tokenize(DISTILGPT2, ["".join(map(chr, codes)) for codes in data.text()])
+    weights = load(DISTILGPT2, r"(?!.*\.attn\.(masked_)?bias)")  # Those are causal masks.
+    return tasks.next_token(
+        lambda key: jax.tree.map(jnp.array, weights),
+        lambda params, tokens: networks.gpt2(params, tokens, heads=12),
+        [used[text] for text in texts],
+        steps=50,
         scored=64,
     )
 

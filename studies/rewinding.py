@@ -176,7 +176,7 @@ def main(argv: list[str] | None = None) -> None:
 def tuned_rates() -> dict[str, float]:
     """Of the healthy problems, as studies/healthy.py found them."""
     rows = sweep.load(pathlib.Path(__file__).parent / "results/healthy.jsonl")
-    return {row["problem"]: row["rate"] for row in rows if row["problem"]}
+    return {row["problem"]: row["rate"] for row in rows if row["problem"] in healthy_tasks.PROBLEMS}
 
 
 if __name__ == "__main__":

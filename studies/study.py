@@ -1,4 +1,4 @@
-"""Sweeps the learning rate under the brake and its rivals, for results/study.md.
+"""Sweeps the learning rate under `stabilize` and its rivals, for results/study.md.
 
 Each finished job is added to the results file, so an interrupted study resumes where it stopped.
 """
@@ -30,19 +30,19 @@ CHOSEN_ON = {
     "variational": Entry(tasks.variational, {"SGD": 10, "AdamW": 30}, 3),
     "cart-pole": Entry(tasks.cart_pole, {"AdamW": 0.01}, 6),
     "wide": Entry(tasks.wide, {"AdamW": 0.003, "Muon": 0.03}, 1),
+    "recurrent": Entry(tasks.recurrent, {"SGD": 0.3, "AdamW": 0.03, "Muon": 0.03}, 2),
+    "transformer": Entry(tasks.transformer, {"SGD": 0.1}, 2),
     "MiniLM": Entry(lambda: pretrained.encoder(pretrained.MINILM), {"AdamW": 0.001}, 2),
     "ResNet-18": Entry(pretrained.resnet18, {"SGD": 0.1, "AdamW": 0.003}, 2),
     "Pythia LoRA": Entry(lambda: pretrained.with_lora(pretrained.pythia()), {"AdamW": 0.0003}, 1),
-}
-HELD_OUT = {
-    "small ResNet": Entry(tasks.resnet, {"SGD": 0.1, "AdamW": 0.03}, 3),
-    "recurrent": Entry(tasks.recurrent, {"SGD": 0.3, "AdamW": 0.03, "Muon": 0.03}, 2),
-    "transformer": Entry(tasks.transformer, {"SGD": 0.1}, 2),
-    "bad batches": Entry(functools.partial(tasks.transformer, bad=0.02), {"AdamW": 0.01}, 2),
-    "Pythia": Entry(pretrained.pythia, {"AdamW": 3e-5}, 1),
     "E5 LoRA": Entry(
         lambda: pretrained.with_lora(pretrained.encoder(pretrained.E5)), {"AdamW": 0.01}, 2
     ),
+}
+HELD_OUT = {
+    "small ResNet": Entry(tasks.resnet, {"SGD": 0.1, "AdamW": 0.03}, 3),
+    "bad batches": Entry(functools.partial(tasks.transformer, bad=0.02), {"AdamW": 0.01}, 2),
+    "Pythia": Entry(pretrained.pythia, {"AdamW": 3e-5}, 1),
 }
 TASKS = CHOSEN_ON | HELD_OUT
 PRETRAINED = ["MiniLM", "ResNet-18", "Pythia", "Pythia LoRA", "E5 LoRA"]
@@ -53,11 +53,8 @@ def limited(task: tasks.Task, optimizer: str, rate: jax.Array) -> optax.Gradient
     return oc.with_clipping(tasks.optimizer(optimizer, rate, task.steps), 1.0)
 
 
-def stabilized(
-    task: tasks.Task, optimizer: str, rate: jax.Array, **options: float
-) -> optax.GradientTransformation:
-    inner = tasks.optimizer(optimizer, rate, task.steps)
-    return oc.stabilize(inner, stacked=task.stacked, **options)
+def stabilized(task: tasks.Task, optimizer: str, rate: jax.Array) -> optax.GradientTransformation:
+    return oc.stabilize(tasks.optimizer(optimizer, rate, task.steps), stacked=task.stacked)
 
 
 def momo(task: tasks.Task, optimizer: str, rate: jax.Array) -> optax.GradientTransformation:
@@ -77,20 +74,15 @@ def mechanic(task: tasks.Task, optimizer: str, rate: jax.Array) -> optax.Gradien
     return oc.with_clipping(inner, 1.0)
 
 
-# A builder and its options. These are traced, so that the variants share one compiled program.
 METHODS = {
-    "global 1": (limited, {}),
-    "stabilize": (stabilized, {}),
-    "brake": (functools.partial(stabilized, brake=True), {}),
-    "momo_adam": (momo, {}),
-    "prodigy": (prodigy, {}),
-    "mechanize": (mechanic, {}),
+    "global 1": limited,
+    "stabilize": stabilized,
+    "no loss": lambda *given: tasks.without_loss(stabilized(*given)),
+    "momo_adam": momo,
+    "prodigy": prodigy,
+    "mechanize": mechanic,
 }
 FOR_ADAMW = ("momo_adam", "prodigy", "mechanize")
-VARIANTS = {
-    f"share {share}, cap {cap}": (stabilized, {"brake": share, "max_change": cap})
-    for share, cap in ((0.05, 0.02), (0.2, 0.02), (0.1, 0.005))
-}
 
 
 @functools.cache
@@ -103,8 +95,8 @@ def make_run(task: tasks.Task, optimizer: str, build: Callable) -> Callable:
     """One compiled program for every learning rate and seed."""
 
     @jax.jit
-    def run(rate: jax.Array, seed: jax.Array, options: dict) -> jax.Array:
-        return task.held_out(tasks.train(task, build(task, optimizer, rate, **options), seed))
+    def run(rate: jax.Array, seed: jax.Array) -> jax.Array:
+        return task.held_out(tasks.finish(task, build(task, optimizer, rate), seed)[0])
 
     return run
 
@@ -117,15 +109,14 @@ def untrained(task: tasks.Task, seeds: int) -> float:
 
 def train(task: str, optimizer: str, method: str, rate: float, seeds: int) -> dict:
     """The held-out loss of each seed. It is None where it is not finite."""
-    build, options = (METHODS | VARIANTS)[method]
-    run = make_run(load(task), optimizer, build)
+    run = make_run(load(task), optimizer, METHODS[method])
 
     def short(loss: float) -> float | None:
         return float(f"{loss:.5g}") if np.isfinite(loss) else None
 
     return {
         "untrained": short(untrained(load(task), seeds)),
-        "losses": [short(run(float(rate), seed, options)) for seed in range(seeds)],
+        "losses": [short(run(float(rate), seed)) for seed in range(seeds)],
     }
 
 
@@ -133,9 +124,7 @@ def jobs(task: str, optimizer: str, method: str) -> list[dict]:
     """From 0.3 to 100 times the tuned rate. Prodigy finds its own, and gets the advised 1."""
     tuned = HALF_DECADES.index(TASKS[task].tuned[optimizer])
     rates = HALF_DECADES[tuned - 1 : tuned + 5]
-    if method in VARIANTS:
-        rates = [rates[1], rates[-1]] if task in CHOSEN_ON else []
-    elif method in FOR_ADAMW and optimizer != "AdamW":
+    if method in FOR_ADAMW and optimizer != "AdamW":
         rates = []
     elif method == "prodigy":
         rates = [1.0]
@@ -144,20 +133,20 @@ def jobs(task: str, optimizer: str, method: str) -> list[dict]:
 
 
 def main(argv: list[str] | None = None) -> None:
-    everything = [*METHODS, *VARIANTS]
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--results", type=pathlib.Path, default="runs/study.jsonl")
     parser.add_argument("--picture", type=pathlib.Path, default="study.png")
     parser.add_argument("--tasks", nargs="+", choices=TASKS, default=list(TASKS))
-    parser.add_argument("--methods", nargs="+", choices=everything, default=everything)
+    parser.add_argument("--methods", nargs="+", choices=METHODS, default=list(METHODS))
     args = parser.parse_args(argv)
 
     wanted = {"global 1", *args.methods}
     batches = [
-        [job for method in alike if method in wanted for job in jobs(task, optimizer, method)]
+        jobs(task, optimizer, method)
         for task in args.tasks
         for optimizer in TASKS[task].tuned
-        for alike in (*([method] for method in METHODS), VARIANTS)
+        for method in METHODS
+        if method in wanted
     ]
     rows = sweep.complete(args.results, batches, train)
     results = study_report.Results(rows, list(HELD_OUT), PRETRAINED)

@@ -9,13 +9,13 @@ from matplotlib.figure import Figure
 
 from studies.sweep import table
 
-USUAL, OURS = "global 1", "brake"
+USUAL, OURS = "global 1", "stabilize"
 MULTIPLES = np.array([0.3, 1, 3, 10, 30, 100])  # Of the tuned rate.
 TUNED, HIGH = 1, [3, 5]  # Places in that sweep.
 STYLES = {
     USUAL: {"label": "global limit of 1", "color": "#D55E00"},
-    "stabilize": {"label": "stabilize", "color": "0.45", "linestyle": "--"},
-    OURS: {"label": "stabilize with the brake", "color": "#0072B2", "linewidth": 2.8},
+    "no loss": {"label": "stabilize without the loss", "color": "0.45", "linestyle": "--"},
+    OURS: {"label": "stabilize", "color": "#0072B2", "linewidth": 2.8},
 }
 
 Case = tuple[str, str]  # A task and an optimizer.
@@ -61,7 +61,7 @@ class Results:
 
 
 def tables(results: Results) -> list[str]:
-    return [make(results) for make in (_summary, _by_case, _sensitivities, _variants)]
+    return [make(results) for make in (_summary, _by_case, _sensitivities)]
 
 
 def _summary(results: Results) -> str:
@@ -108,21 +108,6 @@ def _sensitivities(results: Results) -> str:
     methods = [method for method in results.swept(cases) if method != "prodigy"]
     rows = ([x[0], *(f"{results.sensitivity(x, m):.3f}" for m in methods)] for x in cases)
     return table(["Sensitivity", *methods], rows)
-
-
-def _variants(results: Results) -> str:
-    """These were run at the tuned rate and at the highest."""
-    cases = [case for case in results.cases if case[0] not in results.held_out]
-
-    def row(method: str) -> list[str]:
-        places = [TUNED, -1] if method == OURS else [0, -1]
-        tuned, high = np.array([results.regret(case, method)[places] for case in cases]).T
-        worst = f"{tuned.max():.3f}, {' with '.join(cases[tuned.argmax()])}"
-        return [method, worst, f"{high.mean():.3f}", f"{high.max():.3f}"]
-
-    methods = [x for x in results.methods if cases and (x == OURS or x.startswith("share"))]
-    header = ["Variant", "Tuned rate, worst", "100 times, mean", "100 times, worst"]
-    return table(header, map(row, methods))
 
 
 def picture(results: Results) -> Figure:

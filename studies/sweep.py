@@ -7,6 +7,7 @@ import os
 import pathlib
 import time
 from collections.abc import Callable, Iterable, Sequence
+from typing import Any
 from unittest import mock
 
 from tqdm import tqdm
@@ -46,6 +47,10 @@ def _finish(path: pathlib.Path, run: Callable[..., dict], batch: list[dict]) -> 
         line = json.dumps(job | run(**job) | {"seconds": round(time.process_time() - began, 1)})
         with path.open("a") as file:
             file.write(f"\n{line}")
+
+
+def short(number: Any, digits: int = 3) -> float:
+    return float(f"{float(number):.{digits}g}")
 
 
 def table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:

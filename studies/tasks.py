@@ -22,22 +22,42 @@ NOISE, PRIOR = 55.0, 100.0  # The standard deviations of the variational fit.
 
 class Task(NamedTuple):
     init: Callable[[jax.Array], Any]
-    loss: Callable[[Any, jax.Array], jax.Array]  # On the batch that a key draws.
+    loss: Callable[[Any, jax.Array], jax.Array] | None  # On the batch that a key draws.
     held_out: Callable[[Any], jax.Array]
     steps: int
     stacked: str | None = None
+    loop: Callable | None = None  # From `tx`, the first run and the keys, to the last run.
 
 
-def schedule(rate: jax.Array, steps: int) -> optax.Schedule:
-    shape = optax.warmup_cosine_decay_schedule(0.0, 1.0, max(1, steps // 20), steps)
+def linear(weights: dict, inputs: jax.Array) -> jax.Array:
+    return inputs @ weights["kernel"] + weights["bias"]
+
+
+def zeros(inputs: int, *outputs: int) -> Callable:
+    return lambda key: {"kernel": jnp.zeros((inputs, *outputs)), "bias": jnp.zeros(outputs)}
+
+
+def schedule(rate: jax.Array, steps: int, parts: int = 20) -> optax.Schedule:
+    """It warms up over the first of so many `parts`."""
+    shape = optax.warmup_cosine_decay_schedule(0.0, 1.0, max(1, steps // parts), steps)
     return lambda step: rate * shape(step)
 
 
 def optimizer(name: str, rate: jax.Array, steps: int) -> optax.GradientTransformation:
-    sgd = functools.partial(optax.sgd, momentum=0.9)
-    return {"SGD": sgd, "AdamW": optax.adamw, "Muon": optax.contrib.muon}[name](
-        schedule(rate, steps)
-    )
+    """The two plain Adams have a constant rate."""
+    return {
+        "SGD": lambda: optax.sgd(schedule(rate, steps), momentum=0.9),
+        "AdamW": lambda: optax.adamw(schedule(rate, steps)),
+        "AdamW, long warm-up": lambda: optax.adamw(schedule(rate, steps, parts=2)),
+        "Muon": lambda: optax.contrib.muon(schedule(rate, steps)),
+        "Adam": lambda: optax.adam(rate),
+        "Adam, b1 0.5": lambda: optax.adam(rate, b1=0.5),
+    }[name]()
+
+
+def without_loss(tx: optax.GradientTransformation) -> optax.GradientTransformationExtraArgs:
+    """As in a loop that hides the loss, such as FlowJAX's."""
+    return optax.with_extra_args_support(optax.GradientTransformation(*tx))
 
 
 def start(task: Task, seed: jax.Array) -> tuple[Any, jax.Array]:
@@ -46,22 +66,35 @@ def start(task: Task, seed: jax.Array) -> tuple[Any, jax.Array]:
     return task.init(init_key), jax.random.split(train_key, task.steps)
 
 
+def descend(tx: optax.GradientTransformation, run: tuple, loss_of: Callable, *given: Any) -> tuple:
+    """From the parameters and the state to the next ones."""
+    params, state = run
+    loss, grads = jax.value_and_grad(loss_of)(params, *given)
+    updates, state = tx.update(grads, state, params, value=loss)
+    return optax.apply_updates(params, updates), state
+
+
 def make_step(task: Task, tx: optax.GradientTransformation) -> Callable:
-    """From the parameters and state, and a key, to the next ones and the batch's loss."""
-
-    def step(run: tuple, key: jax.Array) -> tuple:
-        params, state = run
-        loss, grads = jax.value_and_grad(task.loss)(params, key)
-        updates, state = tx.update(grads, state, params, value=loss)
-        return (optax.apply_updates(params, updates), state), loss
-
-    return step
+    """For `lax.scan` over the keys."""
+    return lambda run, key: (descend(tx, run, task.loss, key), None)
 
 
-def train(task: Task, tx: optax.GradientTransformation, seed: jax.Array) -> Any:
-    """The parameters after training."""
+def finish(task: Task, tx: optax.GradientTransformation, seed: jax.Array) -> tuple:
+    """The parameters and the state after training."""
     params, keys = start(task, seed)
-    return jax.lax.scan(make_step(task, tx), (params, tx.init(params)), keys)[0][0]
+    if task.loop:
+        return task.loop(tx, (params, tx.init(params)), keys)
+    return jax.lax.scan(make_step(task, tx), (params, tx.init(params)), keys)[0]
+
+
+def by_step(init: Callable, loss_at: Callable, held_out: Callable, steps: int) -> Task:
+    """A task whose loss also takes the number of the step."""
+
+    def loop(tx: optax.GradientTransformation, run: tuple, keys: jax.Array) -> Any:
+        numbered = keys, jnp.arange(len(keys))
+        return jax.lax.scan(lambda x, y: (descend(tx, x, loss_at, *y), None), run, numbered)[0]
+
+    return Task(init, None, held_out, steps, loop=loop)
 
 
 class StackedFlow(nn.Module):
@@ -191,33 +224,38 @@ def recurrent() -> Task:
     return next_token(*_linen(Recurrent()), data.text(), 600)
 
 
+def play(policy: Callable, key: jax.Array, episodes: int) -> tuple:
+    """The states, actions and uprightness of 200 ticks of Barto, Sutton and Anderson's pole."""
+
+    def tick(now: tuple, key: jax.Array) -> tuple:
+        state, alive = now
+        action = jax.random.categorical(key, policy(state))
+        _, speed, angle, spin = state.T
+        push = (20 * action - 10 + 0.05 * spin**2 * jnp.sin(angle)) / 1.1
+        turn = 9.8 * jnp.sin(angle) - jnp.cos(angle) * push
+        turn /= 2 / 3 - jnp.cos(angle) ** 2 / 22
+        change = jnp.stack([speed, push - turn * jnp.cos(angle) / 22, spin, turn], -1)
+        after = jnp.where(alive[:, None], state + 0.02 * change, state)
+        upright = (abs(after[:, 0]) < 2.4) & (abs(after[:, 2]) < 0.21)
+        return (after, alive & upright), (state, action, alive)
+
+    keys = jax.random.split(key, 201)
+    first = jax.random.uniform(keys[0], (episodes, 4), minval=-0.05, maxval=0.05)
+    return jax.lax.scan(tick, (first, jnp.ones(episodes, bool)), keys[1:])[1]
+
+
 def cart_pole() -> Task:
     """REINFORCE with standardized returns, so the loss hovers about zero and says nothing of them.
 
-    The physics is that of Barto, Sutton and Anderson 1983. The score is the share of 200 ticks
-    for which the pole is down.
+    The score is the share of the time for which the pole is down.
     """
     policy = nn.Sequential([nn.Dense(32), nn.tanh, nn.Dense(2)])
 
-    def play(params: Any, key: jax.Array, episodes: int) -> tuple:
-        def tick(now: tuple, key: jax.Array) -> tuple:
-            state, alive = now
-            action = jax.random.categorical(key, policy.apply(params, state))
-            _, speed, angle, spin = state.T
-            push = (20 * action - 10 + 0.05 * spin**2 * jnp.sin(angle)) / 1.1
-            turn = 9.8 * jnp.sin(angle) - jnp.cos(angle) * push
-            turn /= 2 / 3 - jnp.cos(angle) ** 2 / 22
-            change = jnp.stack([speed, push - turn * jnp.cos(angle) / 22, spin, turn], -1)
-            after = jnp.where(alive[:, None], state + 0.02 * change, state)
-            upright = (abs(after[:, 0]) < 2.4) & (abs(after[:, 2]) < 0.21)
-            return (after, alive & upright), (state, action, alive)
-
-        keys = jax.random.split(key, 201)
-        first = jax.random.uniform(keys[0], (episodes, 4), minval=-0.05, maxval=0.05)
-        return jax.lax.scan(tick, (first, jnp.ones(episodes, bool)), keys[1:])[1]
+    def playing(params: Any) -> Callable:
+        return functools.partial(policy.apply, params)
 
     def loss(params: Any, key: jax.Array) -> jax.Array:
-        states, actions, alive = play(jax.lax.stop_gradient(params), key, 8)
+        states, actions, alive = play(playing(jax.lax.stop_gradient(params)), key, 8)
         returns = 1 - 0.99 ** jax.lax.cumsum(alive.astype(float), reverse=True)
         advantage = jax.nn.standardize(returns, (0, 1), where=alive)
         return (advantage * cross_entropy(policy.apply(params, states), actions)).mean(where=alive)
@@ -225,7 +263,7 @@ def cart_pole() -> Task:
     return Task(
         lambda key: policy.init(key, jnp.zeros(4)),
         loss,
-        lambda params: 1 - play(params, jax.random.key(0), 256)[2].mean(),
+        lambda params: 1 - play(playing(params), jax.random.key(0), 256)[2].mean(),
         steps=150,
     )
 

@@ -16,11 +16,13 @@ import optax
 from optaxclip._clip import clip_state
 from optaxclip._clip.windows import Window
 from optaxclip._methods.adagc import AdaGCState
+from optaxclip._methods.signal import SignalState
 from optaxclip._methods.update_ratio import UpdateRatioState
 from optaxclip._methods.zclip import ZClipState
 from optaxclip._report.host_log import with_logging
 from optaxclip._settings.by_name import ALGORITHMS
 from optaxclip._step.assemble import stabilize, with_clipping
+from optaxclip._step.cap import TighteningState
 from optaxclip._step.monitor import CALL_NUMBERS, monitor
 from optaxclip._step.state import StepState, encode_names
 from optaxclip._step.wrappers import brake, skip_bad_steps
@@ -125,7 +127,7 @@ def _is_for_clipping(node: Node, holds_ours: bool) -> bool:
     return holds_ours and fits and not (names and names <= _ALSO_OPTIMIZERS)
 
 
-_OUR_HISTORIES = Window | AdaGCState | UpdateRatioState | ZClipState
+_OUR_HISTORIES = Window | AdaGCState | SignalState | TighteningState | UpdateRatioState | ZClipState
 
 
 def is_outline(value: Any) -> bool:

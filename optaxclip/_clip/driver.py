@@ -33,10 +33,11 @@ class View:
 
     idle = False  # Whether this call leaves the state as it is.
     scales_whole = True  # Whether all of a layer is multiplied by one number.
+    loss: jax.Array | None = None  # A step sets it, since only there do all devices agree on it.
 
     def __init__(self, options: Options, plan: Plan, grads: Measured, params: Any = None):
         self.options, self.plan, self.tree, self.params = options, plan, grads.tree, params
-        self.leaves = plan.take(grads.tree)
+        self.grads, self.leaves = grads, plan.take(grads.tree)
         self.routing = self.route()
         self.norms = self.measure(grads)
 
@@ -186,7 +187,8 @@ def clipper(
         def limit(batch: int, norm: Norm) -> Any:  # Only sharded units come in several batches.
             nonlocal history
             param_norm = functools.partial(view.param_norm, batch)
-            seen = Measurement(as_float(norm.bounded), sizes, extra, steps, param_norm, last)
+            private = steps, param_norm, last, lambda: view.grads.directions(plan), view.loss
+            seen = Measurement(as_float(norm.bounded), sizes, extra, *private)
             chosen, history = rule.update(seen, history, **{key: now[key][batch] for key in now})
             return chosen
 

@@ -10,6 +10,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from optaxclip._compat import xla
+from optaxclip._norms.direction import directions
 from optaxclip._norms.rescale import rescale
 from optaxclip._norms.routing import GroupRouting, Routing, Slot, by_group
 from optaxclip._norms.sums import Form, Norm
@@ -74,6 +75,10 @@ class Measured:
         groups = dict(entry for pair in pairs for entry in sums.find(*pair))
         by_row = tuple(groups.get(row, LEFT_OUT) for row in range(sums.length))
         return self.unscale(_pool(sums.blocks, by_row, len(plan.names), form))
+
+    def directions(self, plan: Plan) -> jax.Array:
+        """A short unit vector for each of the plan's groups, as constants."""
+        return directions(self.tree, plan, self._blank)
 
     def sum(self, plan: Plan, routing: Routing, form: Form) -> list[Any]:
         """The pass over the plan's leaves, as they were given: a CPU would store unscaled ones.

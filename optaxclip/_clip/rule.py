@@ -30,6 +30,8 @@ class Measurement:
     _step: jax.Array | None = dataclasses.field(repr=False)  # None if `update` was given no state.
     _measure_params: Callable[[], jax.Array] = dataclasses.field(repr=False)
     _last_norm: jax.Array = dataclasses.field(repr=False)  # By group, and perhaps not finite.
+    _directions: Callable[[], jax.Array] = dataclasses.field(repr=False)  # By group.
+    _loss: jax.Array | None = dataclasses.field(repr=False)
 
     @property
     def step(self) -> jax.Array:

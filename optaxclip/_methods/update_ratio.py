@@ -24,6 +24,10 @@ class UpdateRatioState(NamedTuple):
     floored_norm: jax.Array  # The divisor of the metric `ratio`.
     step_norm: jax.Array  # Of the update, after clipping.
 
+    @classmethod
+    def zeros(cls, groups: int) -> UpdateRatioState:
+        return cls(*jnp.zeros((3, groups)))
+
 
 def clip_by_update_ratio(
     max_ratio: LimitLike = 0.01,
@@ -61,19 +65,26 @@ def clip_by_update_ratio(
     checks.in_range(min_param_norm, "min_param_norm", 0)
     checks.choice(allow_growth, "allow_growth", (True, False))
 
-    def init(groups: int) -> UpdateRatioState:
-        return UpdateRatioState(*jnp.zeros((3, groups)))
-
-    def update(
-        m: Measurement, last: UpdateRatioState, max_ratio: jax.Array
-    ) -> tuple[jax.Array, UpdateRatioState]:
-        weights = m.param_norm
-        floored = jnp.maximum(weights, as_float(min_param_norm))
-        limit = times(max_ratio, floored)
-        if allow_growth:  # More growth than the last step explains has another cause.
-            growth = weights - as_float(last.weight_norm)
-            limit += jnp.where(growth > 0, jnp.minimum(growth, as_float(last.step_norm)), 0)
-        return limit, UpdateRatioState(weights, floored, jnp.minimum(m.norm, limit))
+    def update(m: Measurement, last: Any, max_ratio: jax.Array) -> tuple[jax.Array, Any]:
+        return ratio_limit(m.norm, m.param_norm, last, max_ratio, min_param_norm, allow_growth)
 
     options = Options(per, ord, stacked, include, exclude, nonfinite, specs, name)
-    return clipper(Rule(init, update), options, only_reports=not allow_growth, max_ratio=max_ratio)
+    rule = Rule(UpdateRatioState.zeros, update)
+    return clipper(rule, options, only_reports=not allow_growth, max_ratio=max_ratio)
+
+
+def ratio_limit(
+    norm: jax.Array,
+    weights: jax.Array,
+    last: UpdateRatioState,
+    max_ratio: jax.Array,
+    min_param_norm: ArrayLike,
+    allow_growth: bool,
+) -> tuple[jax.Array, UpdateRatioState]:
+    """From the norms of the update and of the weights."""
+    floored = jnp.maximum(weights, as_float(min_param_norm))
+    limit = times(max_ratio, floored)
+    if allow_growth:  # More growth than the last step explains has another cause.
+        growth = weights - as_float(last.weight_norm)
+        limit += jnp.where(growth > 0, jnp.minimum(growth, as_float(last.step_norm)), 0)
+    return limit, UpdateRatioState(weights, floored, jnp.minimum(norm, limit))

@@ -1,4 +1,4 @@
-"""Limits from a window of recent norms: their median, a percentile (AutoClip), or their spread."""
+"""Limits from a window of recent norms: a percentile (AutoClip), or their spread."""
 
 from __future__ import annotations
 
@@ -11,73 +11,11 @@ from jax.typing import ArrayLike
 
 from optaxclip._clip import windows
 from optaxclip._clip.driver import clipper
-from optaxclip._clip.rule import Measurement, Rule, times, tiny_std
+from optaxclip._clip.rule import Measurement, Rule, tiny_std
 from optaxclip._clip.windows import Window
 from optaxclip._tree import checks
 from optaxclip._tree.floats import as_float
 from optaxclip._tree.grouping import GLOBAL, Nonfinite, Options, Ord, Per, Selector, Stacked
-from optaxclip._tree.limits import LimitLike
-
-_CEILING = 100  # Times the median: the most that recurring norms can raise the limit to.
-_WILD_ONES = 2  # Of the norms above that, so many do not count as recurring.
-
-
-def clip_by_median(
-    ratio: ArrayLike | None = 2.0,
-    *,
-    window: int = 50,
-    recurring: int | None = None,
-    max_norm: LimitLike = None,
-    per: Per = GLOBAL,
-    ord: Ord = None,
-    stacked: Stacked = None,
-    include: Selector = None,
-    exclude: Selector = None,
-    nonfinite: Nonfinite = "propagate",
-    specs: Any = None,
-    name: str = "clip",
-) -> optax.GradientTransformationExtraArgs:
-    """Clips each group to `ratio` times the lower median of its earlier norms.
-
-    The rule has no scale of its own. One wild norm does not move it, and it follows a lasting
-    shift within half a window. Zero and non-finite norms are not recorded.
-
-    Args:
-        ratio: How far above the median a norm may rise. None for no such limit.
-        window: How many norms to keep, as they were before clipping.
-        recurring: How many norms above the limit, in one window, make such norms ordinary. The
-            limit is then `ratio` times the `recurring`-th largest, and at most 100 times the
-            median. Of the norms above 100 times the median, two do not count. With None, a signal
-            that only some batches hold is clipped away, such as that of rare labels.
-        max_norm: A fixed limit on top. It is the only one on the first gradient.
-
-    Examples:
-        >>> tx = oc.clip_by_median()
-        >>> state = tx.init(0.0)
-        >>> for norm in (1.0, 3.0, 2.0, 64.0):
-        ...     clipped, state = tx.update(norm, state)
-        >>> print(clipped)
-        4.0
-    """
-    checks.ratio(ratio, "ratio")
-    length = checks.count(window, "window", 1, checks.LONGEST_WINDOW)
-    if recurring is not None and checks.integer(recurring, "recurring", 1) > length:
-        raise ValueError(f"`recurring` must be at most `window`, {length}; got {recurring}.")
-
-    def update(m: Measurement, history: Window, max_norm: jax.Array) -> tuple[jax.Array, Window]:
-        factor = as_float(jnp.inf if ratio is None else ratio)
-        median = windows.lower_median(history)
-        limit = times(factor, median)
-        if recurring is not None:
-            ceiling = _CEILING * median
-            wild = (as_float(history.recent) > ceiling[:, None]).sum(1, jnp.int32)
-            high = windows.largest(history, int(recurring) - 1 + jnp.minimum(wild, _WILD_ONES))
-            raised = jnp.minimum(times(factor, high), ceiling)
-            limit = jnp.where(high > limit, jnp.maximum(limit, raised), limit)
-        return jnp.minimum(limit, max_norm), windows.push(history, m.norm, m.norm > 0)
-
-    options = Options(per, ord, stacked, include, exclude, nonfinite, specs, name)
-    return clipper(Rule(lambda n: windows.empty(n, length), update), options, max_norm=max_norm)
 
 
 def autoclip(

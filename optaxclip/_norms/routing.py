@@ -27,11 +27,13 @@ class Reduction(NamedTuple):
 
     axes: tuple[int, ...]
     across: mesh.Axes = ()
+    split: mesh.Split = ()  # Of the leaf, for a sum whose terms depend on their place.
 
     @classmethod
     def of(cls, leaf: Leaf, axes: tuple[int, ...]) -> "Reduction":
         kept = set(range(len(leaf.shape))) - set(axes)
-        return cls(axes, mesh.union(a for i, a in enumerate(leaf.split) if i not in kept))
+        across = mesh.union(a for i, a in enumerate(leaf.split) if i not in kept)
+        return cls(axes, across, leaf.split)
 
 
 # From a leaf to its part, or to a tree of them. A part may have further axes after the leaf's.

@@ -32,7 +32,7 @@ FIELDS: dict[Role, tuple[str, ...]] = {
         *("nonfinite", "stepped", "steps", "micro_step"),
     ),
     "monitor": ("norm", "ratio"),
-    "brake": ("factor", "risk"),
+    "brake": ("factor", "risk", "active"),
     "rewind": ("pace", "count", "stuck"),
 }
 _ALL_FIELDS = list(dict.fromkeys(field for fields in FIELDS.values() for field in fields))
@@ -86,7 +86,7 @@ def metrics(
 
 def _without_history(part: Part[Any]) -> Part[Any]:
     state = part.state._replace(rule_state=None) if part.role == "clipper" else part.state
-    return dataclasses.replace(part, state=state, journal_state=None)
+    return dataclasses.replace(part, state=state, journal_state=None, signal=None)
 
 
 def read(parts: list[Part[Any]]) -> list[Reading]:

@@ -10,10 +10,13 @@ import numpy as np
 from optaxclip._clip import clip_state
 from optaxclip._clip.clip_state import ClipState
 from optaxclip._clip.windows import Window
+from optaxclip._methods.median import recent_norms
+from optaxclip._methods.signal import SignalState
 from optaxclip._methods.update_ratio import UpdateRatioState
 from optaxclip._step.accumulator import AccumulatorState
 from optaxclip._step.batch import StepInfo
 from optaxclip._step.brake import BrakeState
+from optaxclip._step.cap import latest_norms
 from optaxclip._step.guard import GuardState, SkipState
 from optaxclip._step.journal import RECENT, JournalState
 from optaxclip._step.monitor import MonitorState
@@ -47,6 +50,7 @@ class Part(Generic[S]):
     journal_state: JournalState | None = None  # Of a monitor.
     accumulator_state: AccumulatorState | None = None  # This and the next are of a step's guard.
     last: StepInfo | None = None
+    signal: Any = None  # Of a median clip: which groups are starved, and their high norms.
 
     def where(self, mask: Any) -> list[str]:
         return [self.groups[index] for index in np.flatnonzero(mask)]
@@ -111,8 +115,10 @@ def _part(role: Role, state: Any, names: dict[int, list[str]], **beside: Any) ->
     elif isinstance(state, RewindState):
         state = state._replace(snapshot=None)
     elif isinstance(state, ClipState):  # Of a history, only a cap's is read, and the latest norms.
-        if isinstance(history := state.rule_state, UpdateRatioState):
-            role = "cap"
+        if isinstance(state.rule_state, SignalState):
+            beside["signal"] = state.rule_state.is_starved, state.rule_state.high_norms.recent
+        if isinstance(history := latest_norms(recent_norms(state.rule_state)), UpdateRatioState):
+            role, state = "cap", state._replace(rule_state=history)
         elif isinstance(history, Window):
             state = state._replace(rule_state=unboxed(history.recent)[..., :RECENT])
         else:

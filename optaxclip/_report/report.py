@@ -12,6 +12,7 @@ import jax
 import numpy as np
 
 from optaxclip._report import arrays, checkpoints, parts
+from optaxclip._report.findings.limits import decisions
 from optaxclip._report.findings.note import Harm, Kind, Note, counted
 from optaxclip._report.findings.run import Clipper, Run
 from optaxclip._report.findings.verdict import blind_spots, find, last_good_call
@@ -58,9 +59,9 @@ class Report:
 def report(opt_state: Any) -> Report:
     """Says what went wrong in a run, from its optimizer state alone. Call it outside `jit`.
 
-    To name the layer and the call it needs a `monitor`, as `stabilize` has. To tell that the loss
-    rose it needs that monitor's `journal`, as a step with `brake` or `rewind` has. Calls count from
-    0. In a shell, `python -m optaxclip PATH` prints the same.
+    To name the layer and the call it needs a `monitor`, and to tell that the loss rose it needs
+    that monitor's `journal`. `stabilize` has both. Calls count from 0. In a shell,
+    `python -m optaxclip PATH` prints the same.
 
     Args:
         opt_state: Any tree that holds the state, live or restored, and perhaps the weights. Or the
@@ -133,6 +134,7 @@ class Case:
             blocks.append(f"The last good call was {self.last_good_call}.")
         if not worded and blocks != [_NOTHING]:
             blocks.append("No findings.")
+        blocks += dict.fromkeys(x for run in self.runs.values() for x in decisions(run))
         blocks += next(filter(None, map(blind_spots, self.runs.values())), [])
         events = frozenset((i, *_identity(x)) for i, own in self.notes.items() for x in own)
         findings = tuple(_finding(*each) for each in worded)
@@ -216,7 +218,8 @@ def _counts(runs: list[Run]) -> str:
     said += [clipped(f"`{x[0].name}` clipped", x) for x in each("clippers")]
     for brakes in each("brakes"):
         shares = [x.slowed_steps / max(x.brake_steps, 1) for x in brakes]
-        said.append(f"the brake slowed {span(shares, style='.0%')} of steps")
+        if any(x.brake_steps for x in brakes):
+            said.append(f"the brake slowed {span(shares, style='.0%')} of steps")
     said += [clipped("the cap shortened", x) for x in each("caps")]
     said += [span([int(x.rewinds) for x in rewinds], "rewind") for rewinds in each("rewinds")]
     return f"{len(runs)} runs: " * (len(runs) > 1) + "; ".join(said) + "." if said else _NOTHING

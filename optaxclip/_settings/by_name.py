@@ -15,13 +15,14 @@ from optaxclip._methods.fixed import (
     clip_by_leaf_norm,
     clip_by_subtree_norm,
 )
+from optaxclip._methods.median import clip_by_median
 from optaxclip._methods.per_example import clip_per_example
 from optaxclip._methods.qk import qk_clip
 from optaxclip._methods.spam import spam_clip
 from optaxclip._methods.spectral import soft_spectral_clip
 from optaxclip._methods.update_ratio import clip_by_update_ratio
 from optaxclip._methods.value import clip, clip_by_value
-from optaxclip._methods.windowed import autoclip, clip_by_median, clip_by_rolling_std
+from optaxclip._methods.windowed import autoclip, clip_by_rolling_std
 from optaxclip._methods.zclip import zclip
 from optaxclip._settings import foreign, values
 

@@ -117,7 +117,7 @@ def _argument(key: str, value: Any, nullable: bool) -> Any:
         return value
     if text in _NULL:
         return None
-    if key in _WORDS or (key, text) == ("max_change", "auto"):
+    if key in _WORDS or (text == "auto" and key in ("max_change", "brake", "recurring")):
         return text or value
     if key in _FLAGS:
         return _SWITCH.get(text, value)

@@ -7,7 +7,7 @@ from typing import Any, Literal
 import optax
 from jax.typing import ArrayLike
 
-from optaxclip._methods.windowed import clip_by_median
+from optaxclip._methods.median import clip_by_median
 from optaxclip._settings import by_name
 from optaxclip._step.accumulator import Every, choose_accumulator
 from optaxclip._step.brake import choose_brake
@@ -22,15 +22,12 @@ from optaxclip._tree import checks
 from optaxclip._tree.grouping import GLOBAL, Options, Per, Selector, Stacked
 from optaxclip._tree.limits import OneLimit
 
-# Of the last 50 norms. Fewer let corrupt batches in, and more lose a rare signal: docs/evidence.md.
-RECURRING = 4
-
 
 def with_clipping(
     optimizer: optax.GradientTransformation,
     clipper: optax.GradientTransformation | Any,
     *,
-    brake: ArrayLike | None = False,
+    brake: ArrayLike | Literal["auto"] | None = False,
     typical_loss: ArrayLike | None = None,
     rewind: int | None = False,
     accumulate: Every = 1,
@@ -65,10 +62,12 @@ def with_clipping(
             With `accumulate`, chain `clip_per_example` in front instead.
         brake: Whether to shorten the steps when the learning rate is too high. With True, a step
             may put at risk a tenth of the first loss, or all that the run has gained. A number
-            below 1 is another share than a tenth. `update` then needs `value`. It reports under
-            `brake/`, and takes `stacked` from the clipper.
+            below 1 is another share than a tenth. `update` then needs `value`, whereas `"auto"`
+            brakes only the steps that have one. It lets go of a loss that does not start above
+            zero, or that doubles. It reports under `brake/`, and takes `stacked` from the clipper.
         typical_loss: For the brake, in place of `value`: about the untrained model's loss. Give it
             if your loop hides the loss, or if that loss is near zero and says nothing of the task.
+            The brake then never lets go.
         rewind: Whether to go back to earlier weights, at half the pace, after ten bad calls in a
             row. True takes a snapshot every 50 calls, and a number is another interval. That
             is one more copy of the weights and of the optimizer's state. `update` then needs
@@ -83,9 +82,8 @@ def with_clipping(
             `skip_bad_steps`.
         exclude: Leaves that are frozen or are not gradients. They are not unscaled, watched or
             accumulated. The clipper sees zeros there, and the optimizer the latest value.
-        monitor: An `oc.monitor(...)`, or True for a quiet one on each leaf, which has a journal if
-            there is a brake or a rewind. It sees every call, skipped ones too, so that `report` can
-            name the layer and the call.
+        monitor: An `oc.monitor(...)`, or True for a quiet one on each leaf, with a journal. It
+            sees every call, skipped ones too, so that `report` can name the layer and the call.
         specs: Inside `shard_map` or `pmap`, how the gradients are split. A clipper or monitor that
             is passed ready-made needs its own as well.
         name: The prefix of the guard's metrics.
@@ -103,17 +101,16 @@ def with_clipping(
         clipper = by_name.build(by_name.settings(clipper, "clipper"), specs)
     checks.transformation(clipper, "clipper")
     options = Options(exclude=exclude, specs=specs)
-    braking, rewinding = choose_brake(brake, typical_loss), choose_rewind(rewind)
     step = Step(
         options=options,
         weight_by=weight_by,
-        rewind=rewinding,
+        rewind=choose_rewind(rewind),
         accumulator=choose_accumulator(accumulate, weight_by),
         clip=Clip(optax.with_extra_args_support(clipper), options),
         guard=choose_guard(name, skip_above, skip_sigma, skip_ratio),
         optimizer=optax.with_extra_args_support(optimizer),
-        brake=braking,
-        monitor=choose_monitor(monitor, journal=bool(braking or rewinding), specs=specs),
+        brake=choose_brake(brake, typical_loss),
+        monitor=choose_monitor(monitor, specs=specs),
     )
     return optax.GradientTransformationExtraArgs(step.init, step.update)
 
@@ -121,7 +118,7 @@ def with_clipping(
 def stabilize(
     optimizer: optax.GradientTransformation,
     *,
-    brake: ArrayLike | None = False,
+    brake: ArrayLike | Literal["auto"] | None = "auto",
     typical_loss: ArrayLike | None = None,
     rewind: int | None = False,
     spike_ratio: ArrayLike | None = 2.0,
@@ -138,34 +135,34 @@ def stabilize(
     specs: Any = None,
     name: str = "skip",
 ) -> optax.GradientTransformationExtraArgs:
-    """Keeps a run alive through NaNs and bad batches, and with `brake`, too high a learning rate.
+    """Keeps a run alive through NaNs, bad batches and too high a learning rate.
 
     It skips a step that is not finite, clips the gradient with `clip_by_median`, runs the
-    optimizer, brakes if it is asked to, and caps the update with `clip_by_update_ratio`. An update
-    that is not finite is skipped too. The stages report under `skip/`, `clip/`, `brake/` and
-    `update/`. A quiet monitor watches each leaf, so `report` can say which layer went wrong. If the
-    next few norms show that the first gradient was wild, the optimizer starts afresh.
+    optimizer, brakes if it knows the loss, and caps the update. An update that is not finite is
+    skipped too. The stages report under `skip/`, `clip/`, `brake/` and `update/`. A quiet monitor
+    keeps a journal, so `report` can say when and where a run went wrong. If the next norms show
+    that the first gradient was wild, the optimizer starts afresh.
 
-    `update` needs `params`, and takes the keywords that it takes in `with_clipping`.
+    `update` needs `params`, and takes the keywords that it takes in `with_clipping`. Give it
+    `value=loss`: without the brake, a pretrained model is not safe from too high a rate.
 
     Args:
-        optimizer: Any Optax optimizer. For a schedule-free one or a line search, turn the cap off
-            and leave the brake off.
-        brake: True, or the share of the loss that a step may put at risk. `update` then needs
-            `value=loss`, unless `typical_loss` is given. Without it, a pretrained model is not
-            safe from too high a rate.
+        optimizer: Any Optax optimizer. For a schedule-free one or a line search, pass
+            `max_change=None`.
+        brake: `"auto"` brakes when there is a `value` or a `typical_loss`, unless `max_change` is
+            None. True insists on one of the two, and so does a number: the share of the loss that
+            a step may put at risk, in place of a tenth. False for no brake.
         rewind: True, or the calls between snapshots, to go back to one when the run is stuck.
-        spike_ratio: The largest gradient norm, as a multiple of the median of the last 50. If 4 of
-            those were higher, such norms count as ordinary. None for no limit.
-        max_change: The largest update, as a share of the norm of all the weights, or a schedule of
-            it. `"auto"` is 0.005, or 0.02 with `brake`. A norm below 30 counts as 30, and weights
-            whose norm grew in the previous step may move that much further. None for no cap, and
-            then `params` is optional.
+        spike_ratio: The largest gradient norm, as a multiple of the median of the last 50. High
+            norms that prove to be a signal are let in. None for no limit.
+        max_change: The largest update, as a share of the norm of the weights that it moves, or a
+            schedule of it. `"auto"` is 0.02, and tightens to 0.005 if the optimizer asks for more.
+            A norm below 30 counts as 30, and weights whose norm grew in the previous step may move
+            that much further. None for no cap, and then `params` is optional.
         per: The groups of the gradient clip. The cap is always global.
-        stacked: The nodes whose leaves hold scanned layers, for `per`, the brake and the monitor.
+        stacked: The nodes whose leaves hold scanned layers, which every stage then sees one by one.
         exclude: Leaves that are frozen or are not gradients. The cap leaves them out too.
-        monitor: An `oc.monitor(...)` in place of the quiet one, or None for no monitor. With
-            `brake` or `rewind`, the quiet one keeps a journal.
+        monitor: An `oc.monitor(...)` in place of the quiet one, or None for no monitor.
         specs: Inside `shard_map` or `pmap`, how the gradients are split. A `monitor` that you pass
             needs its own as well.
 
@@ -179,19 +176,17 @@ def stabilize(
     checks.transformation(optimizer, "optimizer")
     checks.ratio(spike_ratio, "spike_ratio")
     options, layers = Options(exclude=exclude, specs=specs), {"stacked": stacked, "specs": specs}
-    median = clip_by_median(spike_ratio, recurring=RECURRING, per=per, **layers)
-    braking, rewinding = choose_brake(brake, typical_loss), choose_rewind(rewind)
     step = Step(
         options=options,
         weight_by=weight_by,
-        rewind=rewinding,
+        rewind=choose_rewind(rewind),
         accumulator=choose_accumulator(accumulate, weight_by),
-        clip=Clip(median, options),
+        clip=Clip(clip_by_median(spike_ratio, per=per, **layers), options),
         guard=choose_guard(name, skip_above, skip_sigma, skip_ratio),
         restart=None if spike_ratio is None else Restart(optimizer, spike_ratio),
         optimizer=optax.with_extra_args_support(optimizer),
-        brake=braking,
-        cap=choose_cap(max_change, braked=bool(braking), exclude=exclude, specs=specs),
-        monitor=choose_monitor(monitor, journal=bool(braking or rewinding), **layers),
+        brake=choose_brake(brake, typical_loss, by_default=max_change is not None),
+        cap=choose_cap(max_change, exclude=exclude, **layers),
+        monitor=choose_monitor(monitor, **layers),
     )
     return optax.GradientTransformationExtraArgs(step.init, step.update)

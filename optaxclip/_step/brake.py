@@ -24,29 +24,32 @@ _WINDOW = 9  # Risks and losses are read as medians of this many, so a spike lea
 _EARLY = 5  # Until more are known, nothing is held against later steps.
 _HEADROOM = 2  # One step may risk this many times the share.
 _MOST_DECAY = 30  # The risk that is held is at most this many times the usual one.
-_EARNED = 10  # The scale of the loss is at least this many times what the run has gained,
-_MOST_SCALE = 100  # and at most this many times the usual loss, if none has been negative.
-_BLIND = 10  # While every loss has been zero, the factor doubles to 1 over this many steps.
-_HOVERING = 0.3  # The least factor while the loss hovers about zero, and so says little.
+_EARNED = 10  # The scale of the loss is at least this many times what the run has gained.
+_RISE = 2  # The brake lets go of a loss that has risen to this many times the first,
+_ROUNDING = 1e-5  # and of one that allows less than this share of the usual risk.
 
 
 class BrakeState(NamedTuple):
     """Every field starts at zero. Risks and losses of zero are not recorded."""
 
-    brake_steps: jax.Array
+    brake_steps: jax.Array  # Those that came with a loss.
     slowed_steps: jax.Array  # Those with a factor below 1.
     last_factor: jax.Array
     last_risk: jax.Array
     held_risk: jax.Array  # It rises to the usual risk at once, and falls slowly.
-    first_loss: jax.Array  # Of the early ones, that of median size.
+    first_loss: jax.Array  # The median of the early ones.
     lowest_loss: jax.Array  # Of the medians since.
-    began_at_zero: jax.Array  # Whether the very first loss was zero.
+    has_let_go: jax.Array
     risks: Window
     losses: Window
 
     def metrics(self, xp: Any) -> dict[str, Any]:
-        factor = xp.where(self.brake_steps > 0, self.last_factor, 1)
-        return {"factor": factor, "risk": self.last_risk}
+        has_run = self.brake_steps > 0
+        return {
+            "factor": xp.where(has_run, self.last_factor, 1),
+            "risk": self.last_risk,
+            "active": (has_run & ~self.has_let_go).astype(xp.int32),
+        }
 
 
 class LayerNorms(NamedTuple):
@@ -66,12 +69,22 @@ class LayerNorms(NamedTuple):
 class Brake:
     share: ArrayLike
     typical_loss: ArrayLike | None
+    insists: bool = True  # Whether a step without a loss is an error, or is only not braked.
+
+    def applies(self, loss: jax.Array | None) -> bool:
+        if (is_blind := loss is None and self.typical_loss is None) and self.insists:
+            raise TypeError(
+                "The brake needs the loss: call update(grads, state, params, value=loss). If your "
+                "loop hides it, give the brake a typical_loss=, such as the untrained model's "
+                "loss. TrainState.apply_gradients passes no keywords on, unless you override it."
+            )
+        return not is_blind
 
     def init(self) -> BrakeState:
         return BrakeState(
             **zeros(jnp.int32, "brake_steps", "slowed_steps"),
             **zeros(float, "last_factor", "last_risk", "held_risk", "first_loss", "lowest_loss"),
-            **zeros(bool, "began_at_zero"),
+            **zeros(bool, "has_let_go"),
             risks=windows.empty(1, _WINDOW),
             losses=windows.empty(1, _WINDOW),
         )
@@ -91,25 +104,24 @@ class Brake:
 
     def update(self, state: Any, risk: jax.Array, loss: Any) -> tuple[jax.Array, BrakeState]:
         """The factor for a step that could change the loss by `risk`, and the new state."""
-        if loss is None and self.typical_loss is None:
-            raise TypeError(
-                "The brake needs the loss: call update(grads, state, params, value=loss). If your "
-                "loop hides it, give the brake a typical_loss=, such as the untrained model's "
-                "loss. TrainState.apply_gradients passes no keywords on, unless you override it."
-            )
         given = self.share, self.typical_loss, risk, loss, state
         factor, new = _update(*lax.stop_gradient(given))
         return factor, cast_like(new, state)
 
 
-def choose_brake(brake: Any, typical_loss: ArrayLike | None) -> Brake | None:
+def choose_brake(brake: Any, typical_loss: Any, *, by_default: bool = True) -> Brake | None:
+    """`by_default` is whether "auto" stands for a brake."""
+    if isinstance(brake, str) and brake == "auto":
+        if by_default:
+            return dataclasses.replace(checked_brake(SHARE, typical_loss, "brake"), insists=False)
+        brake = False
     if isinstance(brake, bool | np.bool_ | None):
         if not brake and typical_loss is not None:
             raise ValueError("`typical_loss` is only for the brake. Add brake=True, or drop it.")
         if not brake:
             return None
         brake = SHARE
-    return checked_brake(brake, typical_loss, "brake", "True, False, or ")
+    return checked_brake(brake, typical_loss, "brake", '"auto", True, False, or ')
 
 
 def checked_brake(share: Any, typical_loss: Any, argument: str, others: str = "") -> Brake:
@@ -125,16 +137,23 @@ def _update(
     share: ArrayLike, typical_loss: Any, risk: jax.Array, loss: jax.Array | None, state: BrakeState
 ) -> tuple[jax.Array, BrakeState]:
     state = state._replace(brake_steps=optax.safe_increment(state.brake_steps), last_risk=risk)
-    state = _hold(state, risk)
-    state = state if loss is None else _follow(state, loss)
-    scale = _scale(state) if typical_loss is None else as_float(typical_loss)
-
-    allowed, asked = as_float(share) * scale, jnp.maximum(state.held_risk, risk / _HEADROOM)
-    factor = jnp.where(asked > allowed, allowed / jnp.where(asked > 0, asked, 1), 1)
+    state, usual_risk = _hold(state, risk)
+    if loss is not None:  # A step that risks nothing, as at a rate of zero, is no start.
+        state, usual_loss = _follow(state, jnp.where(risk > 0, loss, 0))
     if typical_loss is None:
-        factor = jnp.maximum(factor, _least_factor(state))
+        first, lowest = as_float(state.first_loss), as_float(state.lowest_loss)
+        allowed = as_float(share) * jnp.maximum(first, _EARNED * (first - lowest))
+        is_rounding = (allowed < _ROUNDING * usual_risk) & (state.risks.filled[0] > _EARLY)
+        is_unfit = (first <= 0) | (usual_loss > _RISE * first) | is_rounding
+        has_let_go = state.has_let_go | (is_unfit & (risk > 0))
+    else:
+        allowed, has_let_go = as_float(share) * as_float(typical_loss), jnp.array(False)
+
+    asked = jnp.maximum(state.held_risk, risk / _HEADROOM)
+    binds = (asked > jnp.maximum(allowed, 0)) & ~has_let_go
+    factor = jnp.where(binds, allowed / jnp.where(binds, asked, 1), 1)
     slowed = clip_state.count_if(state.slowed_steps, factor < 1)
-    return factor, state._replace(last_factor=factor, slowed_steps=slowed)
+    return factor, state._replace(last_factor=factor, slowed_steps=slowed, has_let_go=has_let_go)
 
 
 def _record(window: Window, value: jax.Array) -> tuple[Window, jax.Array, jax.Array]:
@@ -144,42 +163,16 @@ def _record(window: Window, value: jax.Array) -> tuple[Window, jax.Array, jax.Ar
     return window, jnp.where(filled > 0, median, 0), filled <= _EARLY
 
 
-def _hold(state: BrakeState, risk: jax.Array) -> BrakeState:
+def _hold(state: BrakeState, risk: jax.Array) -> tuple[BrakeState, jax.Array]:
     """Falling as 1 / steps, it forgets an early surge, but does not undo the rate's own decay."""
     risks, usual, early = _record(state.risks, risk)
     faded = as_float(state.held_risk) / (1 + 1 / as_float(state.brake_steps))
     held = jnp.where(early, usual, jnp.clip(faded, usual, _MOST_DECAY * usual))
-    return state._replace(risks=risks, held_risk=held)
+    return state._replace(risks=risks, held_risk=held), usual
 
 
-def _follow(state: BrakeState, loss: jax.Array) -> BrakeState:
+def _follow(state: BrakeState, loss: jax.Array) -> tuple[BrakeState, jax.Array]:
     losses, usual, early = _record(state.losses, loss)
-    (size,) = windows.lower_median(losses._replace(recent=abs(losses.recent)))
-    signed = jnp.where((as_float(losses.recent) == size).any(), size, -size)
-    first = jnp.where(early & (usual != 0), signed, as_float(state.first_loss))
-    lowest = jnp.where(early, first, jnp.minimum(as_float(state.lowest_loss), usual))
-    at_zero = state.began_at_zero | (usual == 0)
-    return state._replace(
-        losses=losses, first_loss=first, lowest_loss=lowest, began_at_zero=at_zero
-    )
-
-
-def _scale(state: BrakeState) -> jax.Array:
-    """The loss of which a step may risk a share. A run that blows up cannot raise it further."""
-    first, lowest = as_float(state.first_loss), as_float(state.lowest_loss)
-    scale = jnp.maximum(abs(first), _EARNED * (first - lowest))
-    (usual,) = windows.lower_median(state.losses)
-    return jnp.where(lowest > 0, jnp.minimum(scale, _MOST_SCALE * abs(usual)), scale)
-
-
-def _least_factor(state: BrakeState) -> jax.Array:
-    """A loss that gives no scale must not stall the run.
-
-    A policy gradient's keeps changing its sign. One that falls through zero changes it once. After
-    a start at zero, the first losses may be tiny only because the first steps were.
-    """
-    (signs,), (filled,) = jnp.sign(state.losses.recent), state.losses.filled
-    hovers = (signs[1:] * signs[:-1] < 0).sum() >= 2
-    doubling = jnp.exp2(as_float(jnp.minimum(state.brake_steps - 1 - _BLIND, 0)))
-    otherwise = jnp.where(state.began_at_zero, 2.0**-_BLIND, 0)
-    return jnp.where(filled == 0, doubling, jnp.where(hovers, _HOVERING, otherwise))
+    first = jnp.where(early, usual, as_float(state.first_loss))
+    lowest = jnp.where(early, usual, jnp.minimum(as_float(state.lowest_loss), usual))
+    return state._replace(losses=losses, first_loss=first, lowest_loss=lowest), usual

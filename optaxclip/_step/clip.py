@@ -52,8 +52,11 @@ class Clip:
 
     def measure(self, batch: Batch) -> View | None:
         """Call it before `batch.norm`, which can then reuse the clipper's sums by layer."""
-        is_ours = isinstance(self.clipper, Clipper)
-        return self.clipper.view(batch.grads, batch.params, batch.extra) if is_ours else None
+        if not isinstance(self.clipper, Clipper):
+            return None
+        view = self.clipper.view(batch.grads, batch.params, batch.extra)
+        view.loss = batch.loss
+        return view
 
     def attempt(
         self, state: Any, batch: Batch, view: View | None, allowed: jax.Array, *, for_brake: bool

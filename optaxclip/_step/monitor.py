@@ -99,7 +99,8 @@ class Monitor:
             watched = plan.put(tree, plan.take_params(params, plan.take(tree)))
             measured = Measured(watched).norms(plan, p)
             new = new._replace(weight_norm=measured.value if self.relative else None)
-            weights = measured.saturated
+            is_mask = jnp.isinf(measured.value) & (norms == 0)  # Such as attention's, of -inf.
+            weights = jnp.where(is_mask, 0, measured.saturated)
         if journal:
             entry = Entry(state.calls_seen, norms, rises, weights, batch.loss, info)
             journal = note(journal, entry)
@@ -175,12 +176,12 @@ def monitor(
     return transformation
 
 
-def choose_monitor(given: Any, *, journal: bool, **shared: Any) -> Monitor | None:
-    """`journal` and `shared` are for the quiet monitor that True stands for."""
+def choose_monitor(given: Any, **shared: Any) -> Monitor | None:
+    """`shared` is for the quiet monitor that True stands for."""
     if given is None or given is False:
         return None
     if given is True:
-        given = monitor(quiet=True, journal=journal, **shared)
+        given = monitor(quiet=True, journal=True, **shared)
     if not isinstance(given, BareMonitor):
         raise TypeError(f"`monitor` must be oc.monitor(...), True or None; got {given!r}.")
     return given.stage

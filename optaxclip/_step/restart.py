@@ -1,7 +1,7 @@
 """Taking a wild first gradient back out of the optimizer's state.
 
-The first gradient has no median to be clipped by, and Adam's second moment would hold a wild one
-for thousands of steps. Only the next few norms can show that it was wild. The optimizer then starts
+The first gradients have no median to be clipped by, and Adam's second moment would hold a wild one
+for thousands of steps. Only the next norms can show that they were wild. The optimizer then starts
 afresh, since only `init` knows which of its fields belong together.
 
 No random key goes back, nor a count beside one. Two steps that shared their noise would give away
@@ -22,13 +22,14 @@ from optaxclip._clip import windows
 from optaxclip._clip.clip_state import ClipState
 from optaxclip._clip.windows import Window
 from optaxclip._compat import xla
+from optaxclip._methods.median import recent_norms
 from optaxclip._step.conditional import select
 from optaxclip._tree import mesh
 from optaxclip._tree.floats import as_float, cast_like, is_inexact
 from optaxclip._tree.paths import Path, children, flatten, is_hole
 
 WILD = 10  # Times the median. A smaller first gradient does Adam little harm.
-EARLY = 5  # Steps. Later, a fall of the norms is more likely to be progress.
+EARLY = 5  # Steps. Later, a fall may be progress, so it must be that much more for each so many.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -43,20 +44,21 @@ class Restart:
 
         def is_wild(history: Window) -> jax.Array:
             """The first norm is far above the lower median if it is far above half of all."""
-            early = as_float(history.recent[:, :EARLY])
-            first = windows.oldest(Window(early, jnp.minimum(history.filled, EARLY)))
-            far_below = jnp.maximum(as_float(self.ratio), WILD) * early < first[:, None]
-            return 2 * (far_below & (early > 0)).sum(1, jnp.int32) >= jnp.maximum(history.filled, 1)
+            norms, known = as_float(history.recent), jnp.maximum(history.filled, 1)
+            bar = jnp.maximum(as_float(self.ratio), WILD ** jnp.maximum(as_float(known) / EARLY, 1))
+            far_below = bar[:, None] * norms < windows.oldest(history)[:, None]
+            return 2 * (far_below & (norms > 0)).sum(1, jnp.int32) >= known
 
-        shown = is_wild(after.rule_state) & ~is_wild(before.rule_state)
-        return shown.any() & (after.calls <= EARLY)
+        was, now = (recent_norms(x.rule_state) for x in (before, after))
+        holds_first = was.filled < was.recent.shape[1]
+        return (is_wild(now) & ~is_wild(was) & holds_first).any()
 
-    def apply(self, opt_state: Any, grads: Any, params: Any, when: jax.Array) -> Any:
+    def apply(self, opt_state: Any, grads: Any, params: Any, when: jax.Array, steps: Any) -> Any:
         """`opt_state`, or the optimizer's first state if `when`.
 
-        An optimizer that has counted more than the early steps came from a running job, and keeps
-        its state. So does one whose `init` cannot be traced, and so do injected hyperparameters,
-        which the user may have set.
+        An optimizer that has counted more than the clipper's `steps` came from a running job, and
+        keeps its state. So does one whose `init` cannot be traced, and so do injected
+        hyperparameters, which the user may have set.
         """
         try:
             first = dict(flatten(self.optimizer.init(_weights(grads, params))))
@@ -72,7 +74,7 @@ class Restart:
                 continue
             new = jnp.asarray(cast_like(new, old))
             if new.ndim == 0 and jnp.issubdtype(new.dtype, jnp.signedinteger):
-                conditions.append(old - new < EARLY)
+                conditions.append(old - new <= steps)
             if (is_inexact(new) or path in known) and path not in stay:
                 fresh[position] = new
         when = xla.settled(jnp.array(conditions).all())

@@ -116,9 +116,8 @@ class Step:
         # 4 and 5. The clipper runs before the decision, since it can make a huge gradient safe.
         view = self.clip.measure(batch)
         allowed = self.guard.allows(state.guard_state, batch, batch.norm())
-        go, clipped = self.clip.attempt(
-            state.clip_state, batch, view, allowed, for_brake=bool(self.brake)
-        )
+        brakes = bool(self.brake and self.brake.applies(batch.loss))
+        go, clipped = self.clip.attempt(state.clip_state, batch, view, allowed, for_brake=brakes)
         updates, state = run_if(go, functools.partial(self._optimize, state, batch, clipped), state)
 
         # A cap or rewind zeroes an update that is not finite, though the optimizer has advanced.
@@ -134,25 +133,32 @@ class Step:
         grads, opt_state, params = clipped.grads, state.opt_state, batch.params
         if self.restart:
             is_due = self.restart.is_due(state.clip_state, clipped.clip_state)
-            opt_state = self.restart.apply(opt_state, grads, params, is_due)
+            opt_state = self.restart.apply(opt_state, grads, params, is_due, state.clip_state.calls)
         extra = {key: value for key, value in batch.extra.items() if key != "loss_scale"}
         updates, opt_state = self.optimizer.update(grads, opt_state, params, **extra)
         state = state._replace(opt_state=opt_state, clip_state=clipped.clip_state)
         state = state.with_info(norm_before_clip=clipped.before, norm_after_clip=clipped.after)
 
         # 7. Brake, and cap. They share one stored copy of the updates, and its sums.
-        if self.brake or self.cap:
+        brake = self.brake if clipped.layer_norms else None
+        if brake or self.cap:
             proposed = left = Measured.of_updates(updates, plan := self.options.plan(updates))
-            if self.brake:
-                risk = self.brake.risk(clipped.layer_norms, proposed, plan)
-                factor, brake_state = self.brake.update(state.brake_state, risk, batch.loss)
+            is_braked: Any = False
+            if brake:
+                risk = brake.risk(clipped.layer_norms, proposed, plan)
+                factor, brake_state = brake.update(state.brake_state, risk, batch.loss)
                 left, state = proposed.times(factor, plan), state._replace(brake_state=brake_state)
-            updates, before, after = left.tree, proposed.norm(plan), left.norm(plan)
-            nonfinite = ~jnp.isfinite(before)
+                is_braked = ~brake_state.has_let_go
             if self.cap:
-                updates, cap_state, outcome = self.cap.apply(state.cap_state, left, params)
+                updates, cap_state, outcome = self.cap.apply(
+                    state.cap_state, left, params, is_braked
+                )
                 after, nonfinite = outcome.norm_after[0], ~outcome.finite[0]
                 state = state._replace(cap_state=cap_state)
+            else:
+                updates, after = left.tree, left.norm(plan)
+                nonfinite = ~jnp.isfinite(proposed.norm(plan))
+            before = proposed.norm(plan)
             state = state.with_info(update_norm=after, update_nonfinite=nonfinite)
             state = state.with_info(update_factor=after / jnp.where(before > 0, before, 1))
         if self.rewind and not self.cap:  # Rewind must know of a NaN that no cap has looked for.

@@ -136,6 +136,7 @@ def brake(
     ) -> tuple[Any, BrakedState]:
         clip_state.require_type(state, BrakedState)
         batch = Batch.of(options.plan(updates), Measured(updates), params, extra)
+        stage.applies(batch.loss)
         grad_norms = LayerNorms.of(batch.grads, batch.plan)
         updates, opt_state = wrapped.update(updates, state.opt_state, params, **extra)
         proposed = Measured.of_updates(updates, plan := options.plan(updates))

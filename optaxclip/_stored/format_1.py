@@ -22,9 +22,12 @@ import optax
 
 from optaxclip._clip.clip_state import ClipState
 from optaxclip._clip.windows import Window
+from optaxclip._methods.median import recent_norms
+from optaxclip._methods.signal import SignalState
 from optaxclip._step.accumulator import AccumulatorState
 from optaxclip._step.batch import StepInfo
 from optaxclip._step.brake import BrakeState
+from optaxclip._step.cap import TighteningState, latest_norms
 from optaxclip._step.guard import GuardState, SkipState
 from optaxclip._step.journal import JournalState
 from optaxclip._step.monitor import MonitorState
@@ -33,7 +36,8 @@ from optaxclip._step.state import StepState
 from optaxclip._tree import checks
 from optaxclip._tree.paths import map_nodes, unboxed
 
-RENAMED = {"point": "snapshot", "points": "snapshots"}  # Fields of `RewindState`.
+# Two fields of `RewindState`, and one of `BrakeState`: a loss that began at zero is let go of.
+RENAMED = {"point": "snapshot", "points": "snapshots", "began_at_zero": "has_let_go"}
 _NO_LOSS = np.finfo(np.float32).tiny  # The `acc_loss` of a window that had been given none.
 _OPTIONAL = ("journal_state", "brake_state", "rewind_state", "accumulator_state", "monitor_state")
 
@@ -145,9 +149,11 @@ def layouts(tree: Any) -> Iterator[Any]:
 
         return map_nodes(of_step, tree, lambda x: isinstance(x, StepState))
 
+    plain = map_nodes(recent_norms, tree, lambda x: isinstance(x, SignalState))
+    plain = map_nodes(latest_norms, plain, lambda x: isinstance(x, TighteningState))
     for count in range(len(_OPTIONAL) + 1):
         for absent in itertools.combinations(_OPTIONAL, count):
-            yield nested(tree, dict.fromkeys(absent))
+            yield nested(plain, dict.fromkeys(absent))
 
 
 def _nested(state: StepState) -> tuple[Any, ...]:

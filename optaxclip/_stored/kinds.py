@@ -10,11 +10,13 @@ from optaxclip._clip.clip_state import ClipState
 from optaxclip._clip.elementwise import ClipByValueState
 from optaxclip._clip.windows import Window
 from optaxclip._methods.qk import QKClipState
+from optaxclip._methods.signal import SignalState
 from optaxclip._methods.spam import SpamState
 from optaxclip._methods.update_ratio import UpdateRatioState
 from optaxclip._step.accumulator import AccumulatorState
 from optaxclip._step.batch import StepInfo
 from optaxclip._step.brake import BrakeState
+from optaxclip._step.cap import TighteningState
 from optaxclip._step.guard import GuardState, SkipState
 from optaxclip._step.journal import JournalState
 from optaxclip._step.monitor import MonitorState
@@ -46,6 +48,8 @@ KINDS: dict[type, Kind] = {
     QKClipState: Kind("qk_steps"),
     MonitorState: Kind("spike_factor"),
     JournalState: Kind("event_kinds", "monitor_state"),
+    SignalState: Kind("high_direction", "norms_state"),
+    TighteningState: Kind("peak_ratio", "ratio_state"),
     BrakeState: Kind("brake_steps"),
     RewindState: Kind("longest_stretch"),
     StepInfo: Kind("update_nonfinite"),

@@ -23,12 +23,10 @@ def weights(run: Run) -> Iterator[Note]:
     for m in run.monitors:
         if m.journal and (events := m.journal.of(Event.WEIGHTS)) and m.journal.goes_on(events[-1]):
             groups, call = m.where(events[-1].hit), events[-1].call
-    if not (groups or run.has_infinite_weights):
+    if not groups:
         return
     since = "" if call is None else f", since call {call}"
     evidence = [f"The weights hold a NaN or Inf{within(groups)}{since}."]
-    if run.has_infinite_weights:
-        evidence.append("Their norm is infinite, so the cap limits nothing.")
     advice = "No update can mend that. Resume from a checkpoint whose weights are finite."
     yield Note("weights", Harm.LOST, evidence, [advice], call, _unless_all(run, groups))
 

@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from optaxclip._methods.signal import FLOOR
 from optaxclip._report.findings.note import ENOUGH, Harm, Note, number, within
 from optaxclip._report.findings.run import Journal, Run
 
@@ -29,10 +30,16 @@ def rate(run: Run) -> Iterator[Note]:
 
 
 def _too_high(run: Run, evidence: list[str], call: int | None, factor: float, still: bool) -> Note:
-    advice = f"The learning rate {'is' if still else 'was'} too high."
-    better = number(factor / (_SLACK if run.brakes else 1), 1)
-    advice += f" Try {better} times {'it' if still else 'that rate'}."
-    return Note("rate", Harm.LASTING, evidence, [advice], call)
+    braked = any(x.metrics(np)["active"] for x in run.brakes)
+    better = (
+        f"{number(factor / (_SLACK if braked else 1), 1)} times {'it' if still else 'that rate'}"
+    )
+    advice = [f"The learning rate {'is' if still else 'was'} too high. Try {better}."]
+    if braked:
+        advice.append(
+            "But if `value` is a mean and the gradient is of a sum, pass the sum instead."
+        )
+    return Note("rate", Harm.LASTING, evidence, advice, call)
 
 
 def _by_course(run: Run, journal: Journal) -> Note | None:
@@ -113,3 +120,21 @@ def _removed(journal: Journal) -> float:
     given, left = (np.histogram(x.calls, _PARTS, span, weights=x.values * x.counts) for x in tracks)
     shares = (given[0] - left[0]) / np.where(given[0], given[0], 1)
     return float(min(np.sort(shares)[_PARTS // 2], 2 * shares[-2:].max()))
+
+
+def decisions(run: Run) -> Iterator[str]:
+    """Where a stage has given way. That is right for a healthy run, so it is no finding."""
+    if any(x.has_let_go for x in run.brakes):
+        yield (
+            "The brake let go, since the loss did not start clearly above zero, or has doubled.\n"
+            "If that is not by design, pass typical_loss, with which it holds on."
+        )
+    for c in (x for x in run.clippers if x.signal):
+        is_starved, highs = c.signal
+        sizes = np.sort(highs)[:, -2] * is_starved
+        if groups := c.where(sizes > FLOOR):
+            yield (
+                f"`{c.name}` takes recurring norms of about {number(sizes.max(), 2)}"
+                f"{within(groups)} for a rare signal.\n"
+                "If those batches are corrupt, add skip_ratio=10."
+            )

@@ -110,12 +110,6 @@ class Run:
         """Whether a monitor saw every call that a guard did."""
         return self.watched is not None and self.watched >= (self.guarded or 0)
 
-    @property
-    def has_infinite_weights(self) -> bool:
-        """As far as a cap's own norm of them tells."""
-        rules = (cap.state.rule_state for cap in self.caps)
-        return any(x and not np.isfinite(x.weight_norm).all() for x in rules)
-
 
 def rolling(average: Callable[..., Any], values: np.ndarray, length: int) -> np.ndarray:
     """Of each `length` values in a row."""

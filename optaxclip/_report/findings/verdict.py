@@ -75,11 +75,12 @@ def blind_spots(run: Run) -> list[str]:
     elif not any(m.journal_state for m in run.monitors):
         spots.append(
             "Without a journal, this state cannot tell whether the loss rose, and forgets events.\n"
-            "A step with brake or rewind keeps one, and so does oc.monitor(journal=True)."
+            "A step's own monitor keeps one, and so does oc.monitor(journal=True)."
         )
     elif run.journal and not len(run.journal.losses):
+        idle = ", and the brake is idle" * any(not x.brake_steps for x in run.brakes)
         spots.append(
-            "The journal holds no loss, so cannot tell if it rose. Pass update value=loss."
+            f"The journal holds no loss, so cannot tell if it rose{idle}. Pass update value=loss."
         )
     if any(x.startswith(UNNAMED) for part in run.parts for x in part.groups):
         spots.append(
