@@ -30,7 +30,7 @@ WITHOUT = {
     "brake and cap": {
         "_step.brake": {
             **{"_EARLY": 1, "_HEADROOM": inf, "_MOST_DECAY": 1e30, "_EARNED": 0},
-            **{"_RISE": inf, "_ROUNDING": 0},
+            **{"_MOST_SCALE": 1e30, "_RISE": inf, "_ROUNDING": 0},
         },
         "_step.cap": {"_MIN_PARAM_NORM": 1e-30, "_TIGHT": 0, "_STEEPNESS": 0, "_GRACE": 0},
     },
@@ -77,16 +77,19 @@ TRIALS = {
         "clip", lambda: rare_tasks.coded(0.03, 5.0, 0.1, 0, -99.0), "SGD", 0.003, 8
     ),
     "mild codes, every 300th": Trial(
-        "clip", lambda: rare_tasks.coded(0, 5.0, 0.1, 300, -99.0), "SGD", 0.003, 8
+        "clip", lambda: rare_tasks.coded(0.0, 5.0, 0.1, 300, -99.0), "SGD", 0.003, 8
     ),
     "mild codes, every 33rd": Trial(
-        "clip", lambda: rare_tasks.coded(0, 5.0, 0.1, 33, -99.0), "SGD", 0.003, 8
+        "clip", lambda: rare_tasks.coded(0.0, 5.0, 0.1, 33, -99.0), "SGD", 0.003, 8
     ),
     "heavy batches, every 20th": Trial("clip", rare_tasks.heavy, "AdamW", 0.03, 8),
     "GRPO": _healthy("brake and cap", "GRPO, no KL", 0.03),
     "GAN": _healthy("brake and cap", "GAN", 0.003),
     "curriculum": _healthy("brake and cap", "curriculum", 0.01),
     "exact fit": _healthy("brake and cap", "exact fit", 0.01),
+    "full batch": _healthy("brake and cap", "full batch", 0.03),
+    "DQN": _healthy("brake and cap", "DQN", 0.003),
+    "exact fit at 100 times": _healthy("brake and cap", "exact fit", 1.0),
     "small weights at 100 times": Trial(
         "brake and cap", lambda: shifting_tasks.corrupt_stretch(0), "Adam", 0.1, 8
     ),

@@ -24,7 +24,8 @@ _WINDOW = 9  # Risks and losses are read as medians of this many, so a spike lea
 _EARLY = 5  # Until more are known, nothing is held against later steps.
 _HEADROOM = 2  # One step may risk this many times the share.
 _MOST_DECAY = 30  # The risk that is held is at most this many times the usual one.
-_EARNED = 10  # The scale of the loss is at least this many times what the run has gained.
+_EARNED = 10  # The scale of the loss is at least this many times what the run has gained,
+_MOST_SCALE = 100  # and at most this many times the usual loss, if that has stayed above zero.
 _RISE = 2  # The brake lets go of a loss that has risen to this many times the first,
 _ROUNDING = 1e-5  # and of one that allows less than this share of the usual risk.
 
@@ -142,9 +143,13 @@ def _update(
         state, usual_loss = _follow(state, jnp.where(risk > 0, loss, 0))
     if typical_loss is None:
         first, lowest = as_float(state.first_loss), as_float(state.lowest_loss)
-        allowed = as_float(share) * jnp.maximum(first, _EARNED * (first - lowest))
+        scale = jnp.maximum(first, _EARNED * (first - lowest))
+        scale = jnp.where(lowest > 0, jnp.minimum(scale, _MOST_SCALE * usual_loss), scale)
+        allowed = as_float(share) * scale
         is_rounding = (allowed < _ROUNDING * usual_risk) & (state.risks.filled[0] > _EARLY)
-        is_unfit = (first <= 0) | (usual_loss > _RISE * first) | is_rounding
+        (losses,) = state.losses.recent
+        hovers = (losses[0] > 0) & (losses < 0).any()  # As a policy gradient's does.
+        is_unfit = (first <= 0) | hovers | (usual_loss > _RISE * first) | is_rounding
         has_let_go = state.has_let_go | (is_unfit & (risk > 0))
     else:
         allowed, has_let_go = as_float(share) * as_float(typical_loss), jnp.array(False)

@@ -60,7 +60,7 @@ def test_one_wild_norm_does_not_move_the_limit(wild):
 
 
 def test_it_follows_a_lasting_rise_within_half_a_window():
-    updates, _ = run(oc.clip_by_median(), np.repeat(f32(1, 1000), [60, 30]))
+    updates, _ = run(oc.clip_by_median(recurring=None), np.repeat(f32(1, 1000), [60, 30]))
     close(updates[60:], [2] * 26 + [1000] * 4)
 
 
@@ -73,7 +73,7 @@ def test_without_a_ratio_only_max_norm_is_left():
     [
         *({"ratio": x} for x in (0, -1, NAN)),
         {"window": 0},
-        *({"recurring": x} for x in (0, 1.5, 51)),
+        *({"recurring": x} for x in (0, 1.5, 51, "always")),
     ],
 )
 def test_a_bad_option_is_named(given):

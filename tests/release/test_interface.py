@@ -12,7 +12,11 @@ from helpers import DATA
 from released import exports, metric_keys, shape_of
 
 RELEASES = {path.stem: json.loads(path.read_text()) for path in DATA.glob("interface/*.json")}
-CHANGED = {("stabilize", "max_change=0.005"): "max_change='auto'"}  # The changelog has each.
+CHANGED = {  # The changelog has each.
+    ("stabilize", "max_change=0.005"): "max_change='auto'",
+    ("stabilize", "brake=False"): "brake='auto'",
+    ("clip_by_median", "recurring=None"): "recurring='auto'",
+}
 
 
 def each(section):

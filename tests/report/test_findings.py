@@ -159,10 +159,10 @@ def test_a_nan_weight_is_named_by_the_weights_or_by_a_journal(journal):
     assert ("pass them to oc.report" in str(oc.report(state))) is not journal
 
 
-def test_an_infinite_weight_that_turns_the_cap_off():
+def test_an_infinite_weight_that_is_trained():
     tx = oc.stabilize(optax.adam(1e-3))
     params, state = descend(tx, spoiled(PARAMS, -INF), tx.init(PARAMS), optax.tree.sum)
-    assert brief(oc.report(state)) == [("weights", None)]
+    assert brief(oc.report(state)) == [("weights", 0)]
     assert oc.report((params, state)).suspects == ("blocks/0/up/bias",)
 
 
@@ -218,10 +218,10 @@ def test_norms_that_come_back_have_not_diverged():
     assert "diverg" not in text and "stabilize" not in text and "learning rate" not in text
 
 
-@pytest.mark.parametrize(("every", "kinds"), [(20, ["recurring"]), (5, [])])
+@pytest.mark.parametrize(("every", "kinds"), [(101, ["recurring"]), (20, []), (5, [])])
 def test_rare_high_norms_matter_only_if_the_clip_removes_them(every, kinds):
-    norms = levels(1, 1000)
-    norms["s"][7::every] *= 80
+    norms = levels(1, 3000)
+    norms["s"][7::every] *= max(80, 4 * every)
     found = report(stabilized(JOURNAL), norms, ONE)
     assert [x.kind for x in found.findings] == kinds and "skip_ratio" not in str(found)
 
@@ -229,7 +229,7 @@ def test_rare_high_norms_matter_only_if_the_clip_removes_them(every, kinds):
 def test_a_clip_that_lets_no_high_norm_become_ordinary():
     norms = levels(1, 1000)
     norms["s"][3::4] *= 80
-    tx = oc.with_clipping(optax.sgd(1e-4), oc.clip_by_median(), monitor=JOURNAL)
+    tx = oc.with_clipping(optax.sgd(1e-4), oc.clip_by_median(recurring=None), monitor=JOURNAL)
     assert brief(report(tx, norms, ONE)) == [("recurring", None)]
 
 

@@ -103,8 +103,8 @@ def test_a_dead_layer():
 
 def test_too_high_a_learning_rate():
     finding = planted(rate=1.0).findings[0]
-    assert finding.startswith("On 100% of steps, the cap shortened")
-    assert "times too long" in finding and "learning rate is too high" in finding
+    assert finding.startswith("From the start, the cap set the pace")
+    assert "learning rate is too high" in finding
 
 
 def test_every_step_skipped():

@@ -68,39 +68,43 @@ class Model:
 
 
 class Brake:
-    """For risks and losses that are not zero."""
+    """For losses that are not zero."""
 
     def __init__(self, share=0.1):
-        self.share, self.risks, self.losses = share, [], []
+        self.share, self.risks, self.losses, self.steps, self.active = share, [], [], 0, True
 
     def factor(self, risk, loss):
-        self.losses.append(loss)
-        self.risks += [risk] * bool(np.isfinite(risk))
-        t, level = len(self.losses), median(self.losses[-9:])
-        if t <= 5:
-            self.lowest = self.first = sorted(self.losses, key=abs)[(t - 1) // 2]
-        else:
-            self.lowest = min(self.lowest, level)
-        usual = median(self.risks[-9:] or [0])
-        self.held = usual if len(self.risks) <= 5 else self.held * t / (t + 1)
-        self.held = min(max(self.held, usual), 30 * usual)
+        self.steps += 1
+        if np.isfinite(risk):
+            self.risks.append(risk)
+            self.losses.append(loss)
+        if not self.risks:
+            return 1
+        usual, level = median(self.risks[-9:]), median(self.losses[-9:])
+        if early := len(self.risks) <= 5:
+            self.held, self.first, self.lowest = usual, level, level
+        self.held = np.clip(self.held * self.steps / (self.steps + 1), usual, 30 * usual)
+        self.lowest = min(self.lowest, level)
         if not np.isfinite(risk):
             return 1
-        scale = max(abs(self.first), 10 * (self.first - self.lowest))
-        allowed = self.share * min(scale, 100 * abs(level) if self.lowest > 0 else np.inf)
-        factor = min(1, allowed / self.held, 2 * allowed / risk)
-        hovers = np.count_nonzero(np.diff(np.sign(self.losses[-9:]))) >= 2
-        return max(factor, 0.3) if hovers else factor
+        allowed = self.share * max(self.first, 10 * (self.first - self.lowest))
+        allowed = min(allowed, self.share * 100 * level if self.lowest > 0 else np.inf)
+        unfit = [self.first <= 0, level > 2 * self.first, loss > 0 > min(self.losses[-9:])]
+        self.active &= not any(unfit) and (early or allowed >= 1e-5 * usual)
+        return min(1, allowed / self.held, 2 * allowed / risk) if self.active else 1
 
 
 class Cap:
-    def __init__(self, max_change):
-        self.max_change, self.size, self.step = max_change, 0, 0
+    def __init__(self):
+        self.size = self.step = self.peak = self.steps = 0
 
-    def shorten(self, update, weights):
-        size = np.linalg.norm(weights)
-        limit = self.max_change * max(size, 30) + np.clip(size - self.size, 0, self.step)
-        self.size, self.step = size, min(np.linalg.norm(update), limit)
+    def shorten(self, update, weights, braked=False):
+        size, length = np.linalg.norm(weights), np.linalg.norm(update)
+        self.peak, self.steps = max(self.peak, length / max(size, 30)), self.steps + 1
+        is_loose = self.peak <= 0.02 or (braked and self.steps <= 50)
+        share = 0.02 if is_loose else max(0.02**4 / self.peak**3, 0.005)
+        limit = share * max(size, 30) + np.clip(size - self.size, 0, self.step)
+        self.size, self.step = size, min(length, limit)
         return clip64(update, limit)
 
 
@@ -141,11 +145,15 @@ class Rewind:
 
 
 class Stabilized:
-    """`stabilize` around SGD with a momentum of 0.5, whose rate comes with each call."""
+    """`stabilize` around SGD with a momentum of 0.5, whose rate comes with each call.
 
-    def __init__(self, brake=False, rewind=None, **guard):
+    Its clip has only the count of high norms, which is all there is while the limit is above 1 and
+    the gradients are noisy.
+    """
+
+    def __init__(self, brake=True, rewind=None, **guard):
         self.guard, self.momentum, self.seen, self.windows = Model(**guard), 0, [], 0
-        self.brake, self.cap = brake and Brake(), Cap(0.02 if brake else 0.005)
+        self.brake, self.cap = brake and Brake(), Cap()
         self.rewind = rewind and Rewind(rewind)
 
     def call(self, grads, weights, *, rate, rewind=False, **told):
@@ -179,16 +187,19 @@ class Stabilized:
 
     def optimize(self, grads, loss, weights, rate):
         """None if the update is not finite, which counts as a skipped step."""
-        was_wild = self.seen and self.seen[0] > 10 * median(self.seen)
+
+        def is_wild(seen):
+            return seen and seen[0] > 10 ** max(len(seen) / 5, 1) * median(seen)
+
         self.seen.append(self.guard.norm)
-        if len(self.seen) <= 5 and not was_wild and self.seen[0] > 10 * median(self.seen):
+        if len(self.seen) <= 50 and is_wild(self.seen) and not is_wild(self.seen[:-1]):
             self.momentum = 0
         self.momentum = 0.5 * self.momentum + grads
         update = -rate * self.momentum
         if self.brake:
             update *= self.brake.factor(np.linalg.norm(grads) * np.linalg.norm(update), loss)
         if np.isfinite(update).all():
-            return self.cap.shorten(update, weights)
+            return self.cap.shorten(update, weights, self.brake and self.brake.active)
         self.guard.refused = True
         self.guard.steps, self.guard.refusals = self.guard.steps - 1, self.guard.refusals + 1
         return None

@@ -134,10 +134,10 @@ def draw_run(rng, options):
 @pytest.mark.parametrize(
     "options",
     [
-        {"brake": True, "rewind": 7},
-        {"rewind": 5, "accumulate": 3, "weight_by": "tokens", "skip_ratio": 10.0},
+        {"rewind": 7},
+        {"brake": False, "rewind": 5, "accumulate": 3, "weight_by": "tokens", "skip_ratio": 10.0},
         slow({}),
-        slow({"brake": True, "accumulate": 2}),
+        slow({"accumulate": 2}),
         slow({"brake": True, "rewind": 4, "accumulate": 2, "skip_above": 20.0}),
     ],
     ids=str,

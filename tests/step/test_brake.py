@@ -48,9 +48,7 @@ COURSES = {
     "level": 2,
     "to zero": 0.8**STEPS,
     "through zero": 1.05 - STEPS / 10,
-    "negative": -2,
-    "about zero": np.cos(2 * STEPS),
-    "rising": 1.2**STEPS,
+    "rising": 1.05**STEPS,
 }
 
 
@@ -78,12 +76,10 @@ def test_a_spike_shortens_only_its_own_step(at):
     assert found[at] < 1e-12 and (np.delete(found, at) == 1).all()
 
 
-@pytest.mark.parametrize("first", [0.0, 1e-20, 1e20, -1e20, NAN, INF])
+@pytest.mark.parametrize("first", [1e-20, 1e20, NAN, INF])
 def test_an_odd_first_loss_is_forgotten(first):
     found = factors([40.0] * 400, [first] + [4.0] * 399)
     close(found[2:], [0.01] * 398)
-    if first == 0:
-        assert 0 < found[0] < 0.01
 
 
 def test_a_stretch_of_easy_batches_does_not_stall_the_run():
@@ -91,17 +87,54 @@ def test_a_stretch_of_easy_batches_does_not_stall_the_run():
     assert (found[205:] == 1).all()
 
 
-def test_a_loss_that_is_always_zero_lets_the_run_go():
-    close(factors([40.0] * 400, [0.0] * 400)[:12], [2.0**-x for x in [*range(10, -1, -1), 0]])
+UNFIT = {
+    "zero": ([0.0], 0),
+    "negative": ([-2.0], 0),
+    "rounding": ([1e-8] * 9, 5),
+    "about zero": ([0.5, 0.4, 0.3, -0.1, 0.2], 4),
+    "doubled": ([4.0] * 20 + [8.1] * 5, 24),
+}
 
 
-def test_tiny_losses_after_a_start_at_zero_do_not_stall_the_run():
-    close(factors([40.0] * 400, [0.0] + [1e-17] * 399), [2.0**-10] * 400)
+@pytest.mark.parametrize(("start", "call"), UNFIT.values(), ids=UNFIT)
+def test_it_lets_go_for_good_of_a_loss_that_it_does_not_suit(start, call):
+    losses = f32(*start, *[0.1] * (400 - len(start)))
+    updates, state = run(PLAIN, np.full(400, 6, "f4"), value=losses)
+    assert (updates[:call] < 0.1).all() and (updates[call:] == 6).all()
+    assert oc.metrics(state)["brake/active"] == 0
+    assert str(report := oc.report(state)).count("The brake let go") == 1
+    assert call > 10 or not report.findings
 
 
-def test_a_loss_that_is_zero_but_for_rounding_does_not_stall_the_run():
-    found = factors([40.0] * 400, 1e-8 * np.cos(2 * np.arange(400)))
-    close(found[4:], [0.3] * 396)
+@pytest.mark.parametrize("start", [x for x, _ in UNFIT.values()], ids=UNFIT)
+def test_with_a_typical_loss_it_holds_on(start):
+    tx = oc.with_clipping(optax.identity(), None, brake=True, typical_loss=3.6)
+    updates, state = run(tx, np.full(40, 6, "f4"), value=f32(*start, *[1] * (40 - len(start))))
+    close(updates, [0.06] * 40)
+    assert oc.metrics(state)["brake/active"] == 1
+
+
+def test_the_losses_of_steps_that_risk_nothing_are_no_start():
+    updates, _ = run(PLAIN, f32(0, 0, 6, 6), value=f32(0, -1, 3.6, 3.6))
+    close(updates, [0, 0, 0.06, 0.06])
+
+
+@pytest.mark.parametrize(
+    ("options", "extra", "length"),
+    [
+        ({}, {"value": 10.0}, 0.2),
+        ({"typical_loss": 10.0}, {}, 0.2),
+        ({}, {}, 0.5),
+        ({"brake": False}, {"value": 10.0}, 0.5),
+        ({"max_change": None}, {"value": 10.0}, 5),
+        ({"max_change": None, "brake": True}, {"value": 10.0}, 0.2),
+    ],
+    ids=str,
+)
+def test_by_default_it_brakes_if_it_knows_the_loss(options, extra, length):
+    updates, state = once(oc.stabilize(optax.sgd(1.0), **options), f32(3, 4), f32(60, 80), **extra)
+    close(norm64(updates), length)
+    assert oc.metrics(state).get("brake/active", 0) == (length == 0.2)
 
 
 def descend(tx, unit=1.0, steps=300):
@@ -134,7 +167,7 @@ def test_far_too_high_a_rate_still_reaches_the_optimum(optimizer):
 
 
 def test_a_healthy_run_has_no_finding():
-    _, state = descend(oc.stabilize(optax.adam(0.02), brake=True))
+    _, state = descend(oc.stabilize(optax.adam(0.02)))
     assert not oc.report(state).findings and "the brake slowed 0% of steps" in str(oc.report(state))
 
 
@@ -285,7 +318,7 @@ def test_without_a_loss_the_error_gives_both_fixes(accumulate):
     [
         *(({"brake": x}, "`brake` must be") for x in (0, 1, -0.1, 20, NAN, "yes", [0.1], abs)),
         *(({"brake": True, "typical_loss": x}, "`typical_loss` must") for x in (0, -1, INF, True)),
-        ({"typical_loss": 1.0}, "Add brake=True"),
+        *(({"typical_loss": 1.0, x: None}, "Add brake=True") for x in ("brake", "max_change")),
     ],
 )
 def test_bad_options_are_refused(options, message):
@@ -306,7 +339,8 @@ def test_an_optimizer_that_changes_the_tree_is_refused():
         ({"brake": True}, {"brake": True}),
         ({"Brake": "On"}, {"brake": True}),
         ({"brake": "2e-1", "typical-loss": "10.8"}, {"brake": 0.2, "typical_loss": 10.8}),
-        *(({"brake": x, "typical_loss": None}, {}) for x in ("off", "False", "no", None, "null")),
+        *(({"brake": x}, {"brake": False}) for x in ("off", "False", "no", None, "null")),
+        ({"brake": "Auto", "typical_loss": None}, {"brake": "auto"}),
     ],
 )
 def test_a_config_gives_the_same_step(config, options):
@@ -370,7 +404,7 @@ def test_the_wrapper_brakes_as_the_step_does_and_shares_its_state():
     wrapper = oc.brake(optax.adam(1.0), stacked="stack", **options)
     (ours, state), (theirs, expected) = (run(tx, gradients(12)) for tx in (wrapper, step))
     close(ours, theirs)
-    close(oc.metrics(state), oc.metrics(expected, fields=["factor", "risk"]))
+    close(oc.metrics(state), oc.metrics(expected, fields=["factor", "risk", "active"]))
     same_bits(oc.upgrade_state(state, step.init(PARAMS)).brake_state, state.brake_state)
     same_bits(oc.upgrade_state(state, optax.adam(1.0).init(PARAMS)), state.opt_state)
     assert oc.report(state).findings[0].kind == "rate"

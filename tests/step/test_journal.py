@@ -51,7 +51,7 @@ def test_the_course_holds_the_mean_of_each_stretch(calls, width):
 
 @pytest.mark.parametrize("accumulate", [1, slow(2)])
 def test_a_step_tells_it_what_the_clip_and_the_cap_did(accumulate):
-    tx = oc.stabilize(optax.sgd(1.0), monitor=WATCH, accumulate=accumulate)
+    tx = oc.stabilize(optax.sgd(1.0), max_change=0.005, monitor=WATCH, accumulate=accumulate)
     norms = np.repeat(np.float32([[0.1], [0.1], [8.0]]), accumulate, axis=0)
     state = run(tx, {"s": 10 * norms}, {"s": f32(100)})[1].journal_state
     close(track(state, "clip_before"), [1, 1, 80])
@@ -87,13 +87,13 @@ def test_spoiled_weights_a_lost_update_and_a_rewind():
     assert state.event_sizes[0] == 6
 
 
-def test_it_is_in_the_default_monitor_of_a_step_with_brake_or_rewind_only():
-    def has_one(**options):
-        state = jax.eval_shape(oc.stabilize(optax.sgd(1.0), **options).init, f32(1))
-        return state.journal_state is not None
+def test_it_is_in_the_default_monitor_of_every_step():
+    def has_one(tx):
+        return jax.eval_shape(tx.init, f32(1)).journal_state is not None
 
-    assert has_one(brake=True) and has_one(rewind=True)
-    assert not (has_one() or has_one(brake=True, monitor=oc.monitor()))
+    sgd = optax.sgd(1.0)
+    assert has_one(oc.stabilize(sgd)) and has_one(oc.with_clipping(sgd, 1.0, monitor=True))
+    assert not has_one(oc.stabilize(sgd, monitor=oc.monitor()))
     with pytest.raises(ValueError, match="`journal`"):
         oc.monitor(journal="yes")
 

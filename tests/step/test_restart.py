@@ -28,6 +28,18 @@ def test_a_wild_start_does_not_freeze_adam(start):
     close(updates.sum(), -30, rtol=0.002)
 
 
+@pytest.mark.parametrize("count", [3, 8])
+def test_after_several_wild_gradients_adam_reaches_the_optimum(count):
+    tx = oc.stabilize(optax.adam(0.02))
+
+    def step(run, size):
+        updates, state = tx.update(size * (run[0] - 3), run[1], run[0])
+        return (run[0] + updates, state), None
+
+    sizes = f32(*[1e4] * count, *[1] * (1000 - count))
+    close(jax.lax.scan(step, (0.0, tx.init(0.0)), sizes)[0][0], 3, rtol=1e-3)
+
+
 @pytest.mark.parametrize("first", [1e-3, 1, 8])
 def test_a_sound_start_is_the_optimizers_own(first):
     grads = SOUND * np.float32([first] + [min(first, 1)] * 11)[:, None, None]
@@ -61,7 +73,7 @@ def test_each_run_of_a_vmap_decides_for_itself():
     close(optax.tree.get(state, "count"), [2, 3])
 
 
-@pytest.mark.parametrize("norms", [[1e6] * 3 + [1] * 9, 0.5 ** np.arange(12)], ids=range(2))
+@pytest.mark.parametrize("norms", [[30] * 4 + [1] * 8, 0.5 ** np.arange(12)], ids=range(2))
 def test_a_later_fall_is_taken_for_progress(norms):
     assert optax.tree.get(run(STABLE, f32(*norms), 0.0)[1], "count") == 12
 

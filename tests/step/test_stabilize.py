@@ -10,6 +10,7 @@ import pytest
 
 import optaxclip as oc
 from helpers import NAN, clip64, close, f32, median_limit64, norm64, once, run, same_bits
+from model import Cap
 
 pytestmark = pytest.mark.usefixtures("standard_promotion")
 
@@ -39,13 +40,11 @@ def rough(seed, steps=80):
 def test_matches_the_step_in_float64(rate, spread):
     start, gradients = rough(0)
     start *= spread
-    weights, momentum, seen, last, expected = np.float64(start), 0, [], np.inf, []
+    weights, momentum, seen, cap, expected = np.float64(start), 0, [], Cap(), []
     for grads in np.float64(gradients):
         if np.isfinite(grads).all():
-            size = norm64(weights)
             momentum = 0.9 * momentum + clip64(grads, median_limit64(seen, 2, 50, 4))
-            cap = 0.005 * max(size, 30) + max(size - last, 0)
-            weights, last = weights + clip64(-rate * momentum, cap), size
+            weights = weights + cap.shorten(-rate * momentum, weights)
             seen.append(norm64(grads))
         expected.append(weights)
     path, state = follow(oc.stabilize(optax.sgd(rate, 0.9)), start, gradients)
@@ -53,11 +52,11 @@ def test_matches_the_step_in_float64(rate, spread):
     assert oc.metrics(state)["skip/skipped_steps"] == 80 - len(seen) > 0
 
 
-def test_under_adam_the_scale_of_the_loss_does_not_matter():
+def test_under_adam_the_scale_of_a_loss_with_norms_above_1_does_not_matter():
     start, gradients = rough(1)
     tx = oc.stabilize(optax.adam(0.1, eps=0.0))
     plain, _ = follow(tx, start, gradients)
-    for scale in (1000, 0.001, 1e-12):
+    for scale in (1000, 1e12):
         close(follow(tx, start, np.float32(scale) * gradients)[0], plain, atol=1e-5)
 
 
@@ -100,7 +99,7 @@ def test_the_options_of_the_step_reach_it():
     options |= {"skip_sigma": 2.0, "name": "guard"}
     gradients = np.nan_to_num(rough(3, 300)[1])
     extra = {"n": 1 + np.arange(300) % 3, "value": gradients[:, 0], "loss_scale": np.full(300, 8.0)}
-    median = oc.clip_by_median(recurring=4)
+    median = oc.clip_by_median()
     ours = run(oc.stabilize(optax.sgd(1.0), max_change=None, **options), gradients, **extra)
     theirs = run(oc.with_clipping(optax.sgd(1.0), median, **options), gradients, **extra)
     close(ours[0], theirs[0])

@@ -126,7 +126,7 @@ def decisions(run: Run) -> Iterator[str]:
     """Where a stage has given way. That is right for a healthy run, so it is no finding."""
     if any(x.has_let_go for x in run.brakes):
         yield (
-            "The brake let go, since the loss did not start clearly above zero, or has doubled.\n"
+            "The brake let go, since the loss was not clearly above zero, or has doubled.\n"
             "If that is not by design, pass typical_loss, with which it holds on."
         )
     for c in (x for x in run.clippers if x.signal):
