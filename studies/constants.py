@@ -52,6 +52,7 @@ class Trial(NamedTuple):
     optimizer: str
     rate: float
     seeds: int = 4
+    method: str = "stabilize"
 
 
 def _healthy(stage: str, problem: str, rate: float) -> Trial:
@@ -67,35 +68,46 @@ def _coded(*given: float) -> Trial:
     return Trial("clip", functools.partial(rare_tasks.coded, *given), "SGD", 0.003, 8)
 
 
+def _small(rate: float, optimizer: str, *stretch: int) -> Trial:
+    """Weights so small that the cap does little."""
+    make = functools.partial(shifting_tasks.corrupt_stretch, *stretch)
+    return Trial("brake and cap", make, optimizer, rate, 8)
+
+
+def _recurring(period: int, **how: float) -> Trial:
+    return Trial("clip", functools.partial(rare_tasks.recurring, period, **how), "AdamW", 0.03, 8)
+
+
 TRIALS = {
     "rare labels": Trial("clip", lambda: rare.KINDS["labels"](0.03).task, "AdamW", 0.02),
     "weighted labels": _healthy("clip", "weighted labels", 0.01),
     "skewed noise": _healthy("clip", "skewed noise", 0.01),
     "codes in 5%": _coded(0.05, 50.0, 1.0, 0),
     "codes, little noise": _coded(0.03, 5.0, 0.01, 0),
-    "mild codes in 3%": Trial(
-        "clip", lambda: rare_tasks.coded(0.03, 5.0, 0.1, 0, -99.0), "SGD", 0.003, 8
+    "codes, no loss": _coded(0.03, 50.0, 1.0, 0)._replace(
+        optimizer="AdamW, long warm-up", rate=0.3, method="no loss"
     ),
-    "mild codes, every 300th": Trial(
-        "clip", lambda: rare_tasks.coded(0.0, 5.0, 0.1, 300, -99.0), "SGD", 0.003, 8
+    "mild codes in 3%": _coded(0.03, 5.0, 0.1, 0, -99.0),
+    "mild codes, every 33rd": _coded(0.0, 5.0, 0.1, 33, -99.0),
+    "a heavy batch, every 20th": _recurring(20, weight=100.0),
+    "a wild batch, every 20th": _recurring(20, weight=100.0, shift=150.0),
+    "a shifted batch, every 300th": _recurring(300, shift=150.0),
+    "GRPO, barely moved": Trial(
+        "brake and cap", lambda: shifting_tasks.grpo(0.04, 0.01), "Adam", 0.1
     ),
-    "mild codes, every 33rd": Trial(
-        "clip", lambda: rare_tasks.coded(0.0, 5.0, 0.1, 33, -99.0), "SGD", 0.003, 8
-    ),
-    "heavy batches, every 20th": Trial("clip", rare_tasks.heavy, "AdamW", 0.03, 8),
-    "GRPO": _healthy("brake and cap", "GRPO, no KL", 0.03),
     "GAN": _healthy("brake and cap", "GAN", 0.003),
     "curriculum": _healthy("brake and cap", "curriculum", 0.01),
     "exact fit": _healthy("brake and cap", "exact fit", 0.01),
     "full batch": _healthy("brake and cap", "full batch", 0.03),
     "DQN": _healthy("brake and cap", "DQN", 0.003),
     "exact fit at 100 times": _healthy("brake and cap", "exact fit", 1.0),
-    "small weights at 100 times": Trial(
-        "brake and cap", lambda: shifting_tasks.corrupt_stretch(0), "Adam", 0.1, 8
-    ),
+    "small weights at 100 times": _small(0.1, "Adam", 0),
+    "a wild first loss": _small(0.1, "Adam", 1, 0),
+    "a surge of the rate": _small(0.001, "Adam, with a surge", 0),
     "variational at 100 times": _swept("brake and cap", "variational", "SGD", 100, 3),
     "recurrent at 10 times": _swept("brake and cap", "recurrent", "Muon", 10),
     "ResNet-18": _swept("brake and cap", "ResNet-18", "SGD", 1),
+    "Pythia LoRA at 100 times": _swept("brake and cap", "Pythia LoRA", "AdamW", 100),
     "E5 LoRA": _swept("brake and cap", "E5 LoRA", "AdamW", 1),
     "a lost flow": _swept("rewind", "flow", "SGD", 30, 2),
     "a lost fit": _swept("rewind", "variational", "AdamW", 100, 5),
@@ -105,7 +117,7 @@ TRIALS = {
 
 def run(trial: str) -> dict:
     """The mean score with every constant, and without each. They are traced, to compile once."""
-    stage, make, optimizer, rate, seeds = TRIALS[trial]
+    stage, make, optimizer, rate, seeds, method = TRIALS[trial]
     task, modules = make(), WITHOUT[stage]
     without = {f"{module}.{name}": x for module in modules for name, x in modules[module].items()}
     usual = {name: float(functools.reduce(getattr, name.split("."), oc)) for name in without}
@@ -118,9 +130,9 @@ def run(trial: str) -> dict:
                 patches.enter_context(mock.patch(f"optaxclip.{name}", value))
             if stage == "rewind":
                 return rewinding.train(task, inner, 1.0, rewinding.ON, seed)[0]
-            return task.held_out(
-                tasks.finish(task, oc.stabilize(inner, stacked=task.stacked), seed)[0]
-            )
+            tx = oc.stabilize(inner, stacked=task.stacked)
+            tx = tasks.without_loss(tx) if method == "no loss" else tx
+            return task.held_out(tasks.finish(task, tx, seed)[0])
 
     def mean(constants: dict) -> float:
         found = np.mean([score(seed, constants) for seed in range(seeds)])

@@ -35,6 +35,16 @@ CODES = {
 FAULTS = {
     "Codes, AdamW": Fault(rare_tasks.coded, "AdamW, long warm-up", 0.3, 12, CODES),
     "Codes, SGD": Fault(rare_tasks.coded, "SGD", 0.003, 12, CODES),
+    "In turn": Fault(
+        rare_tasks.recurring,
+        *("AdamW", 0.03, 12),
+        {
+            "every 20th weighs 100": (20, 100.0, 0.0),
+            "every 20th is off by 30": (20, 1.0, 30.0),
+            "every 20th is off by 150": (20, 1.0, 150.0),
+            "every 300th is off by 150": (300, 1.0, 150.0),
+        },
+    ),
     "Random targets": Fault(
         functools.partial(tasks.transformer, 0.03),
         *("AdamW", 0.01, 3),

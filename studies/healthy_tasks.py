@@ -184,6 +184,7 @@ ODD = {
     "periodic penalty": (penalty, "AdamW"),
     "GRPO": (lambda: shifting_tasks.grpo(0.04), "Adam"),
     "GRPO, no KL": (lambda: shifting_tasks.grpo(0.0), "Adam"),
+    "GRPO, resumed": (lambda: shifting_tasks.grpo(0.04, lead=0.3), "Adam"),
     "PPO": (shifting_tasks.ppo, "Adam"),
     "DQN": (shifting_tasks.dqn, "Adam"),
     "GAN": (shifting_tasks.gan, "Adam, b1 0.5"),

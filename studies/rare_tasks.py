@@ -147,11 +147,16 @@ def coded(share: Any, mean: Any, noise: Any, period: Any = 0, code: float = -999
     return task._replace(loss=lambda weights, key: loss_at(weights, key, 0))
 
 
-def heavy(period: int = 20, weight: float = 100.0) -> Task:
-    """Sound least squares, but every `period`-th batch has that `weight`."""
+def recurring(period: int, weight: float = 1.0, shift: float = 0.0) -> Task:
+    """Sound least squares, but every `period`-th batch has that `weight`, or shifted targets.
+
+    The score is the error over the noise, less 1.
+    """
     task = coded(0.0, 5.0, 1.0)
 
     def loss_at(weights: dict, key: jax.Array, step: jax.Array) -> jax.Array:
-        return jnp.where(step % period == period - 1, weight, 1) * task.loss(weights, key)
+        is_due = step % period == period - 1
+        shifted = weights | {"bias": weights["bias"] - is_due * shift}
+        return jnp.where(is_due, weight, 1) * task.loss(shifted, key)
 
     return tasks.by_step(task.init, loss_at, lambda x: task.held_out(x) - 1, task.steps)

@@ -20,8 +20,11 @@ def _network(width: int, outputs: int, activation: Callable = nn.relu) -> nn.Mod
     return nn.Sequential(layers)
 
 
-def grpo(kl_weight: float) -> Task:
-    """A bandit of 10 arms. With normalized advantages, the loss is rounding and the KL term."""
+def grpo(kl_weight: float, lead: float = 0.0) -> Task:
+    """A bandit of 10 arms. With normalized advantages, the loss is rounding and the KL term.
+
+    The policy starts that far from its reference.
+    """
     payouts = jnp.linspace(0, 1, 10)
 
     def loss(logits: jax.Array, key: jax.Array) -> jax.Array:
@@ -29,13 +32,11 @@ def grpo(kl_weight: float) -> Task:
         arms = jax.random.categorical(arm_key, logits, shape=(64,))
         rewards = payouts[arms] + 0.1 * jax.random.normal(reward_key, (64,))
         log_chance = jax.nn.log_softmax(logits)[arms]
-        ratio, lead = (
-            jnp.exp(log_chance - jax.lax.stop_gradient(log_chance)),
-            -np.log(10) - log_chance,
-        )
-        return (kl_weight * (jnp.expm1(lead) - lead) - ratio * jax.nn.standardize(rewards)).mean()
+        ratio = jnp.exp(log_chance - jax.lax.stop_gradient(log_chance))
+        gap = -np.log(10) - log_chance
+        return (kl_weight * (jnp.expm1(gap) - gap) - ratio * jax.nn.standardize(rewards)).mean()
 
-    return Task(lambda key: jnp.zeros(10), loss, lambda z: 1 - jax.nn.softmax(z) @ payouts, 300)
+    return Task(lambda key: lead * payouts, loss, lambda z: 1 - jax.nn.softmax(z) @ payouts, 300)
 
 
 def ppo() -> Task:
@@ -160,6 +161,6 @@ def blocks() -> Task:
     return _changing(lambda step: jnp.where(step // 100 % 2, 1.0, 0.03), 1000)
 
 
-def corrupt_stretch(length: Any) -> Task:
+def corrupt_stretch(length: Any, start: int = 100) -> Task:
     """The easy task, with the other's targets for `length` batches. It is scored by its loss."""
-    return _changing(lambda step: jnp.where((step >= 100) & (step < 100 + length), 1.0, 0.03), 500)
+    return _changing(lambda x: jnp.where((x >= start) & (x < start + length), 1.0, 0.03), 500)

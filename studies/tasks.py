@@ -44,13 +44,16 @@ def schedule(rate: jax.Array, steps: int, parts: int = 20) -> optax.Schedule:
 
 
 def optimizer(name: str, rate: jax.Array, steps: int) -> optax.GradientTransformation:
-    """The two plain Adams have a constant rate."""
+    """The plain Adams have no warm-up and no decay."""
     return {
         "SGD": lambda: optax.sgd(schedule(rate, steps), momentum=0.9),
         "AdamW": lambda: optax.adamw(schedule(rate, steps)),
         "AdamW, long warm-up": lambda: optax.adamw(schedule(rate, steps, parts=2)),
         "Muon": lambda: optax.contrib.muon(schedule(rate, steps)),
         "Adam": lambda: optax.adam(rate),
+        "Adam, with a surge": lambda: optax.adam(
+            lambda step: jnp.where(abs(step - steps + 10) <= 1, 300 * rate, rate)
+        ),
         "Adam, b1 0.5": lambda: optax.adam(rate, b1=0.5),
     }[name]()
 

@@ -26,7 +26,7 @@ _MEMORY, _OPPOSED = 50, 0.95  # Of about so many ordinary gradients, this share 
 _BALANCE = 3  # They have withered below this many times the mean pull of the clipped high ones.
 _LONGEST_PERIOD = 100  # Steps. What comes back after longer may be one bad batch in each epoch.
 _MOST_PULL = 10  # Times the median: a periodic term's norm over its period.
-_ALONG = 0.5  # The least cosine between such a term and the earlier ones.
+_ALONG = 0.5  # Its least mean cosine with the earlier ones. Noise may be clipped with no bias.
 _REACH = 100  # A loss over its gradient's norm is about how far the weights must go to remove it.
 
 
@@ -39,6 +39,7 @@ class SignalState(NamedTuple):
     high_direction: jax.Array  # A running mean of their directions.
     opposed_share: jax.Array  # Of the ordinary gradients, those that pointed against it.
     is_starved: jax.Array  # Whether the high gradients have proved to be a signal.
+    admitted_norm: jax.Array  # Of the latest high gradient if it was taken for one, or else zero.
 
 
 def initial(norms: Window) -> SignalState:
@@ -50,6 +51,7 @@ def initial(norms: Window) -> SignalState:
         high_direction=jnp.zeros((groups, WIDTH), float),
         opposed_share=jnp.zeros(groups, float),
         is_starved=jnp.zeros(groups, bool),
+        admitted_norm=jnp.zeros(groups, float),
     )
 
 
@@ -82,7 +84,7 @@ def _raise_limit(
 
     is_starved = is_opposed & (state.is_starved | (median < _BALANCE * share * floor))
     is_periodic = _is_due(ages, highs.filled) & (share * size < _MOST_PULL * median)
-    is_periodic &= along > _ALONG * jnp.linalg.norm(high_way, axis=1)
+    is_periodic &= along > _ALONG
     is_signal = (is_starved | is_periodic) & is_within_reach
     limit = jnp.maximum(limit, jnp.where(is_signal, whole, floor))
 
@@ -95,7 +97,9 @@ def _raise_limit(
     )
     opposed += jnp.where(~is_high & (norm > 0), (as_float(is_against) - opposed) / _MEMORY, 0)
     highs = windows.push(highs, norm, recurs)
-    return limit, SignalState(state.norms_state, highs, ages, high_way, opposed, is_starved)
+    admitted = jnp.where(recurs, jnp.where(is_signal, norm, 0), as_float(state.admitted_norm))
+    new = highs, ages, high_way, opposed, is_starved, admitted
+    return limit, SignalState(state.norms_state, *new)
 
 
 def _is_due(ages: jax.Array, known: jax.Array) -> jax.Array:

@@ -50,7 +50,7 @@ class Part(Generic[S]):
     journal_state: JournalState | None = None  # Of a monitor.
     accumulator_state: AccumulatorState | None = None  # This and the next are of a step's guard.
     last: StepInfo | None = None
-    signal: Any = None  # Of a median clip: which groups are starved, and their high norms.
+    admitted_norm: Any = None  # Of a median clip that lets a signal in.
 
     def where(self, mask: Any) -> list[str]:
         return [self.groups[index] for index in np.flatnonzero(mask)]
@@ -116,7 +116,7 @@ def _part(role: Role, state: Any, names: dict[int, list[str]], **beside: Any) ->
         state = state._replace(snapshot=None)
     elif isinstance(state, ClipState):  # Of a history, only a cap's is read, and the latest norms.
         if isinstance(state.rule_state, SignalState):
-            beside["signal"] = state.rule_state.is_starved, state.rule_state.high_norms.recent
+            beside["admitted_norm"] = state.rule_state.admitted_norm
         if isinstance(history := latest_norms(recent_norms(state.rule_state)), UpdateRatioState):
             role, state = "cap", state._replace(rule_state=history)
         elif isinstance(history, Window):

@@ -13,6 +13,10 @@ from optaxclip._report.findings.run import Journal, Run
 # counts if it is tiny, or if it is small for long.
 _TINY, _SMALL, _LONG = 0.1, 0.5, 200
 _SLACK = 3  # The brake allows steps about this many times as long as a good rate's.
+_UNDERSTATED = (
+    "But the brake is too tight if `value` is a mean and the gradient is of a sum, or if the loss "
+    "is near zero by design, as in RL. Then pass the sum, or brake=False."
+)
 _CLIPPED = 0.95  # A share of steps. AutoClip is meant to clip 90%.
 _FAR = 1.5  # Times the limit. A gradient that stays closer loses little.
 _REMOVED = 0.6  # A share of the gradient. With batches of one, a healthy run loses nearly half.
@@ -36,9 +40,7 @@ def _too_high(run: Run, evidence: list[str], call: int | None, factor: float, st
     )
     advice = [f"The learning rate {'is' if still else 'was'} too high. Try {better}."]
     if braked:
-        advice.append(
-            "But if `value` is a mean and the gradient is of a sum, pass the sum instead."
-        )
+        advice.append(_UNDERSTATED)
     return Note("rate", Harm.LASTING, evidence, advice, call)
 
 
@@ -129,12 +131,10 @@ def decisions(run: Run) -> Iterator[str]:
             "The brake let go, since the loss was not clearly above zero, or has doubled.\n"
             "If that is not by design, pass typical_loss, with which it holds on."
         )
-    for c in (x for x in run.clippers if x.signal):
-        is_starved, highs = c.signal
-        sizes = np.sort(highs)[:, -2] * is_starved
-        if groups := c.where(sizes > FLOOR):
+    for c in run.clippers:
+        if c.admitted_norm is not None and (groups := c.where(c.admitted_norm > FLOOR)):
             yield (
-                f"`{c.name}` takes recurring norms of about {number(sizes.max(), 2)}"
+                f"`{c.name}` takes recurring norms of about {number(c.admitted_norm.max(), 2)}"
                 f"{within(groups)} for a rare signal.\n"
                 "If those batches are corrupt, add skip_ratio=10."
             )
