@@ -28,18 +28,9 @@ def step_table(rounds: int) -> None:
     adamw = optax.adamw(1e-3)
     guarded, bare = oc.with_clipping(adamw, 1.0), oc.stabilize(adamw, monitor=None)
     watched = oc.with_clipping(adamw, 1.0, monitor=True)
-    journal = oc.monitor(journal=True)
     contests = {
         "with_clipping": {"base": guarded, "nothing": guarded, "monitor": watched},
         "stabilize": {"base": bare, "monitor": oc.stabilize(adamw)},
-        "with_clipping, monitor": {
-            "base": watched,
-            "journal": oc.with_clipping(adamw, 1.0, monitor=journal),
-        },
-        "stabilize, monitor": {
-            "base": oc.stabilize(adamw),
-            "journal": oc.stabilize(adamw, monitor=journal),
-        },
     }
     row("Step", "Added", "Step, ms", "÷ without", "Compile ÷ without", "Scratch MB, with / without")
     row(*["---"] * 6)

@@ -92,8 +92,8 @@ TRIALS = {
     "a heavy batch, every 20th": _recurring(20, weight=100.0),
     "a wild batch, every 20th": _recurring(20, weight=100.0, shift=150.0),
     "a shifted batch, every 300th": _recurring(300, shift=150.0),
-    "GRPO, barely moved": Trial(
-        "brake and cap", lambda: shifting_tasks.grpo(0.04, 0.01), "Adam", 0.1
+    "GRPO, with a rounded KL": Trial(
+        "brake and cap", lambda: shifting_tasks.grpo(0.04, jitter=3e-3), "Adam", 0.03
     ),
     "GAN": _healthy("brake and cap", "GAN", 0.003),
     "curriculum": _healthy("brake and cap", "curriculum", 0.01),

@@ -20,10 +20,10 @@ def _network(width: int, outputs: int, activation: Callable = nn.relu) -> nn.Mod
     return nn.Sequential(layers)
 
 
-def grpo(kl_weight: float, lead: float = 0.0) -> Task:
+def grpo(kl_weight: float, lead: float = 0.0, jitter: float = 0.0) -> Task:
     """A bandit of 10 arms. With normalized advantages, the loss is rounding and the KL term.
 
-    The policy starts that far from its reference.
+    The policy starts `lead` from its reference, whose log-probabilities are off by `jitter`.
     """
     payouts = jnp.linspace(0, 1, 10)
 
@@ -33,7 +33,7 @@ def grpo(kl_weight: float, lead: float = 0.0) -> Task:
         rewards = payouts[arms] + 0.1 * jax.random.normal(reward_key, (64,))
         log_chance = jax.nn.log_softmax(logits)[arms]
         ratio = jnp.exp(log_chance - jax.lax.stop_gradient(log_chance))
-        gap = -np.log(10) - log_chance
+        gap = -np.log(10) - log_chance + jitter
         return (kl_weight * (jnp.expm1(gap) - gap) - ratio * jax.nn.standardize(rewards)).mean()
 
     return Task(lambda key: lead * payouts, loss, lambda z: 1 - jax.nn.softmax(z) @ payouts, 300)

@@ -82,8 +82,8 @@ def with_clipping(
             `skip_bad_steps`.
         exclude: Leaves that are frozen or are not gradients. They are not unscaled, watched or
             accumulated. The clipper sees zeros there, and the optimizer the latest value.
-        monitor: An `oc.monitor(...)`, or True for a quiet one on each leaf, with a journal. It
-            sees every call, skipped ones too, so that `report` can name the layer and the call.
+        monitor: An `oc.monitor(...)`, or True for a quiet one on each leaf. It keeps a journal,
+            and sees every call, skipped ones too, so that `report` can name the layer and the call.
         specs: Inside `shard_map` or `pmap`, how the gradients are split. A clipper or monitor that
             is passed ready-made needs its own as well.
         name: The prefix of the guard's metrics.

@@ -145,7 +145,7 @@ def monitor(
         quiet: Have no keys in `metrics`, and only feed `report`.
         journal: Also keep the last 32 events, and the course of the loss and the norms, so that
             `report` can tell a lost run and when it went wrong. Give `update` the loss as `value`.
-            If it gets `params`, this costs a pass over them.
+            If it gets `params`, this costs a pass over them. In a step, a monitor always has one.
 
     Examples:
         >>> grads = {"a": jnp.array([3.0, 4.0]), "b": jnp.array([jnp.nan, 1.0])}
@@ -177,14 +177,14 @@ def monitor(
 
 
 def choose_monitor(given: Any, **shared: Any) -> Monitor | None:
-    """`shared` is for the quiet monitor that True stands for."""
+    """It always has a journal. `shared` is for the quiet monitor that True stands for."""
     if given is None or given is False:
         return None
     if given is True:
-        given = monitor(quiet=True, journal=True, **shared)
+        given = monitor(quiet=True, **shared)
     if not isinstance(given, BareMonitor):
         raise TypeError(f"`monitor` must be oc.monitor(...), True or None; got {given!r}.")
-    return given.stage
+    return dataclasses.replace(given.stage, journal=True)
 
 
 @jax.jit

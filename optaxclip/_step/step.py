@@ -173,7 +173,7 @@ class Step:
             kind = type(state).__name__
             raise clip_state.foreign_state(f"it is a {kind}, as if from 0.3.0 or another optimizer")
         stages = {x: getattr(self, x) for x in ("accumulator", "brake", "cap", "rewind", "monitor")}
-        for name, stage in (stages | {"journal": self.monitor and self.monitor.journal}).items():
+        for name, stage in (stages | {"journal": self.monitor}).items():
             if (held := getattr(state, f"{name}_state") is not None) != bool(stage):
                 has = ("an" if name == "accumulator" else "a") if held else "no"
                 raise clip_state.foreign_state(f"it has {has} {name}")

@@ -34,9 +34,9 @@ KINDS = {
     "ratio": oc.with_clipping(optax.trace(0.5), 1.0, skip_ratio=3.0),
     "weighted": oc.with_clipping(optax.trace(0.5), 1.0, accumulate=3, weight_by="tokens"),
     "excluding": oc.with_clipping(optax.trace(0.5), 1.0, accumulate=3, exclude="stack"),
-    "median": oc.clip_by_median(window=4, per="flows_*"),
+    "median": oc.clip_by_median(window=4, recurring=None, per="flows_*"),
     "update_ratio": oc.clip_by_update_ratio(0.5, allow_growth=True, per="flows_*"),
-    "stabilize": oc.stabilize(optax.trace(0.5)),
+    "stabilize": oc.stabilize(optax.trace(0.5), brake=False, max_change=0.005),
     "monitor": oc.monitor(relative=True, stacked="stack"),
     "journal": oc.monitor(journal=True, stacked="stack"),
     "monitored": oc.with_clipping(optax.trace(0.5), 1.0, accumulate=3, monitor=oc.monitor()),
@@ -44,7 +44,9 @@ KINDS = {
     "spectral": oc.soft_spectral_clip(lambda step: 1.0 / (1.0 + step)),
     "stable_adamw": oc.skip_bad_steps(oc.stable_adamw(0.1)),
     "qk": oc.qk_clip(lambda step: 12.0 - step, query="flows_2", key="flows_10", head_axis=0),
-    "nested": oc.clip_by_median(per={"corner": "0/1"}, stacked=["flows_10", "flows_10/*"]),
+    "nested": oc.clip_by_median(
+        recurring=None, per={"corner": "0/1"}, stacked=["flows_10", "flows_10/*"]
+    ),
     "braked": oc.with_clipping(optax.trace(0.5), 1.0, brake=True, accumulate=2),
     "stabilize_braked": oc.stabilize(optax.trace(0.5), brake=True, stacked="stack"),
     "rewinding": oc.with_clipping(optax.trace(0.5), 1.0, rewind=2, accumulate=2, exclude="stack"),
@@ -55,6 +57,8 @@ KINDS = {
 # The steps, whose saved states are of format 1 and need `upgrade_state`. The others open unchanged.
 MIGRATED = ["step", "accumulate", "ratio", "weighted", "excluding", "stabilize", "monitored"]
 MIGRATED += ["braked", "stabilize_braked", "rewinding", "stabilize_rewinding", "step_in_a_step"]
+# Their losses hover about zero, so the brake now lets go. trainers.py has a loss that it suits.
+LET_GO = ["braked", "stabilize_braked", "stabilize_rewinding", "step_in_a_step"]
 REPORTERS = KINDS | {
     "per_example": oc.clip_per_example(1.0, per="flows_*"),
     "shared_name": optax.chain(KINDS["step"], KINDS["step"]),

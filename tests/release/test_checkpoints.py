@@ -49,7 +49,10 @@ def resume_equinox(job, path):
 
 
 def assert_same(found, expected, rtol):
-    assert found["metrics"].keys() == expected["metrics"].keys()
+    added = ["brake/active", "brake/factor", "brake/risk"]
+    kept = {k: x for k, x in found["metrics"].items() if k in expected["metrics"] or k not in added}
+    found = found | {"metrics": kept}
+    assert kept.keys() == expected["metrics"].keys()
     close(found, expected, rtol, atol=rtol / 10)
 
 
@@ -95,11 +98,12 @@ def old_state(kind):
 
 @pytest.mark.parametrize("form", [lambda state: state, jax.tree.leaves], ids=["tree", "leaves"])
 def test_a_stage_that_is_new_starts_afresh(form):
-    old, options = old_state("stabilize"), {"brake": True, "rewind": True, "accumulate": 2}
+    old, options = old_state("stabilize"), {"rewind": True, "accumulate": 2}
     plain, fresh = (oc.stabilize(optax.trace(0.5), **x).init(tree_at(1)) for x in ({}, options))
     kept, state = oc.upgrade_state(old, plain), oc.upgrade_state(form(old), fresh)
     new = {x: getattr(fresh, x) for x in fresh._fields if getattr(plain, x) is None}
-    assert len(new) == 4 and kept.opt_state.trace["stack"].all()
+    assert len(new) == 2 and kept.opt_state.trace["stack"].all()
+    same_bits((kept.brake_state, kept.journal_state), (fresh.brake_state, fresh.journal_state))
     same_bits(state, kept._replace(**new))
 
 

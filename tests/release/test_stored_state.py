@@ -10,19 +10,23 @@ import pytest
 
 import optaxclip as oc
 from helpers import DATA, NAN, close, f32, once, run, same_bits
-from released import KINDS, MIGRATED, advance, tree_at
+from released import KINDS, LET_GO, MIGRATED, advance, tree_at
 
 each_kind = pytest.mark.parametrize("kind", [x for x in KINDS if x not in MIGRATED])
 each_step = pytest.mark.parametrize("kind", MIGRATED)
 
 
-def assert_resumes(tx, state, saved):
+def assert_resumes(tx, state, saved, lets_go=False):
     fresh = tx.init(tree_at(1))
     assert jax.tree.map(jax.typeof, state) == jax.tree.map(jax.typeof, fresh)
     same_bits(oc.upgrade_state(saved["state"], fresh), state)
     report = oc.metrics(state)
     close({key: report[key] for key in saved["metrics"]}, saved["metrics"])
-    close(advance(tx, range(6, 11), state)[0], saved["next_updates"], atol=1e-5)
+    updates, later = advance(tx, range(6, 11), state)
+    if lets_go:
+        assert (report["brake/active"], oc.metrics(later)["brake/active"]) == (1, 0)
+    else:
+        close(updates, saved["next_updates"], atol=1e-5)
 
 
 @each_kind
@@ -56,8 +60,8 @@ def test_a_pickled_step_is_refused_until_it_is_upgraded(kind):
     with pytest.raises(ValueError, match=r"0\.3\.0.*oc\.upgrade_state\(state, tx\.init"):
         advance(tx, range(6, 11), saved["state"])
     state = oc.upgrade_state(saved["state"], fresh := tx.init(tree_at(1)))
-    assert_resumes(tx, state, saved)
-    assert oc.report(saved["state"]) == oc.report(state)
+    assert_resumes(tx, state, saved, kind in LET_GO)
+    assert oc.report(saved["state"]).findings == oc.report(state).findings
     same_bits(oc.upgrade_state(jax.tree.leaves(saved["state"]), fresh), state)
     same_bits(oc.upgrade_state(saved["state"], jax.eval_shape(tx.init, tree_at(1))), state)
     same_bits(pickle.loads(pickle.dumps(state)), state)
@@ -72,7 +76,31 @@ def test_a_steps_flax_bytes_upgrade_and_report_as_its_pickle_does(kind):
         pickle.loads(path.with_suffix(".pickle").read_bytes())["state"], fresh
     )
     same_bits(oc.upgrade_state(saved, fresh), expected)
-    assert oc.report(saved) == oc.report(expected)
+    assert oc.report(saved).findings == oc.report(expected).findings
+
+
+@pytest.mark.parametrize(
+    ("kind", "tx"),
+    [
+        ("median", oc.clip_by_median(window=4, per="flows_*")),
+        ("stabilize", oc.stabilize(optax.trace(0.5))),
+    ],
+)
+def test_the_histories_move_into_the_new_defaults(kind, tx):
+    saved = pickle.loads((DATA / f"states/{kind}.pickle").read_bytes())
+    with pytest.raises(ValueError, match="upgrade_state"):
+        advance(tx, range(6, 11), saved["state"])
+    state = oc.upgrade_state(saved["state"], tx.init(tree_at(1)))
+    same_bits(oc.upgrade_state(saved["state"], jax.eval_shape(tx.init, tree_at(1))), state)
+    close({key: oc.metrics(state)[key] for key in saved["metrics"]}, saved["metrics"])
+    old = oc.upgrade_state(saved["state"], KINDS[kind].init(tree_at(1)))
+    same_bits(oc.upgrade_state(state, KINDS[kind].init(tree_at(1))), old)
+    same_bits(pickle.loads(pickle.dumps(state)), state)
+    limits = [
+        oc.metrics(advance(*x)[1], fields="limit")
+        for x in ((tx, [6], state), (KINDS[kind], [6], old))
+    ]
+    close(*({key: x for key, x in each.items() if key.startswith("clip")} for each in limits))
 
 
 def test_the_snapshot_of_a_step_within_a_step_moves_whole():

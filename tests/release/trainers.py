@@ -23,9 +23,9 @@ from helpers import DATA, ROOT
 ADAM = optax.adamw(optax.linear_schedule(0.2, 0.02, 60))
 STEPS = {
     "clipped": oc.with_clipping(ADAM, 1.0),
-    "stabilized": oc.stabilize(ADAM),
+    "stabilized": oc.stabilize(ADAM, brake=False, max_change=0.005),
     "everything": oc.stabilize(
-        ADAM, brake=True, rewind=4, accumulate=3, weight_by="tokens", skip_ratio=50.0
+        ADAM, max_change=0.02, rewind=4, accumulate=3, weight_by="tokens", skip_ratio=50.0
     ),
 }
 # By then, "everything" has gone back once and holds two micro-batches. It goes back again after.

@@ -1,6 +1,7 @@
 """Each kind of finding on the input that shows it best, and inputs that must give none."""
 
 import copy
+import functools
 import pickle
 import re
 
@@ -39,7 +40,9 @@ def brief(report):
 
 
 def stabilized(monitor, optimizer=None):
-    return oc.stabilize(optimizer or optax.sgd(1e-4), monitor=monitor)
+    """In a step, the plain monitor would get a journal."""
+    step = functools.partial(oc.stabilize, optimizer or optax.sgd(1e-4))
+    return optax.chain(PLAIN, step(monitor=None)) if monitor is PLAIN else step(monitor=monitor)
 
 
 ONE = {"s": f32(1)}

@@ -94,7 +94,7 @@ def test_agc_may_always_clip_a_few_leaves_but_not_all():
 
 
 def test_an_update_that_is_not_finite():
-    tx = oc.stabilize(optax.sgd(lambda step: jnp.where(step == 1, NAN, 0.001)))
+    tx = oc.stabilize(optax.sgd(lambda step: jnp.where(step == 1, NAN, 0.001)), monitor=None)
     (finding,) = of(tx, f32(1, 1, 1), 1.0).findings
     assert finding.startswith("On 1 of 3 steps, the cap met a NaN or Inf in the optimizer's")
 

@@ -87,13 +87,14 @@ def test_spoiled_weights_a_lost_update_and_a_rewind():
     assert state.event_sizes[0] == 6
 
 
-def test_it_is_in_the_default_monitor_of_every_step():
+def test_the_monitor_of_a_step_always_has_it():
     def has_one(tx):
         return jax.eval_shape(tx.init, f32(1)).journal_state is not None
 
     sgd = optax.sgd(1.0)
     assert has_one(oc.stabilize(sgd)) and has_one(oc.with_clipping(sgd, 1.0, monitor=True))
-    assert not has_one(oc.stabilize(sgd, monitor=oc.monitor()))
+    assert has_one(oc.stabilize(sgd, monitor=oc.monitor()))
+    assert not has_one(oc.stabilize(sgd, monitor=None))
     with pytest.raises(ValueError, match="`journal`"):
         oc.monitor(journal="yes")
 

@@ -75,7 +75,7 @@ def blind_spots(run: Run) -> list[str]:
     elif not any(m.journal_state for m in run.monitors):
         spots.append(
             "Without a journal, this state cannot tell whether the loss rose, and forgets events.\n"
-            "A step's own monitor keeps one, and so does oc.monitor(journal=True)."
+            "The monitor of a step keeps one, and so does oc.monitor(journal=True)."
         )
     elif run.journal and not len(run.journal.losses):
         idle = ", and the brake is idle" * any(not x.brake_steps for x in run.brakes)
