@@ -95,11 +95,11 @@ def _raise_limit(
         (jnp.pad(ages[:, :-1], ((0, 0), (1, 0))), high_way + (direction - high_way) / _KEPT),
         (ages, high_way),
     )
-    opposed += jnp.where(~is_high & (norm > 0), (as_float(is_against) - opposed) / _MEMORY, 0)
+    opposed += jnp.where(is_high, 0, (as_float(is_against) - opposed) / _MEMORY)
     highs = windows.push(highs, norm, recurs)
     admitted = jnp.where(recurs, jnp.where(is_signal, norm, 0), as_float(state.admitted_norm))
     new = highs, ages, high_way, opposed, is_starved, admitted
-    return limit, SignalState(state.norms_state, *new)
+    return limit, SignalState(state.norms_state, *keep_rows(norm > 0, new, tuple(state[1:])))
 
 
 def _is_due(ages: jax.Array, known: jax.Array) -> jax.Array:

@@ -9,7 +9,7 @@ import pytest
 import optaxclip as oc
 from helpers import close, norm64, once, random_like
 
-SHAPES = {"dense": (80, 70), "stack": (2, 60, 50)}
+SHAPES = {"dense": (80, 70), "stack": (2, 90, 50)}
 STACKED = {"stacked": "stack"}
 
 
@@ -17,10 +17,11 @@ def guarded(clipper, **options):
     return oc.with_clipping(optax.identity(), clipper, **options)
 
 
-def passes(tx):
+def passes(tx, with_weights):
     """How many sums of a CPU read each leaf. Functions that are called twice count twice."""
     grads = random_like(SHAPES)
-    traced = jax.jit(tx.update).trace(grads, tx.init(grads), grads, loss_scale=8.0)
+    weights = grads if with_weights else None
+    traced = jax.jit(tx.update).trace(grads, tx.init(grads), weights, loss_scale=8.0)
     text = traced.lower(lowering_platforms=("cpu",)).as_text()
     bodies = dict(re.findall(r"func\.func \w+ @(\w+)(.*?)\n  }\n", text, re.DOTALL))
 
@@ -43,15 +44,16 @@ def passes(tx):
         (guarded(1.0, monitor=oc.monitor(**STACKED)), [1, 2]),
         # Two are of the weights. One of those serves only derivatives, and XLA removes it.
         # Each of the three has a twin in float64, in a branch that is seldom taken.
-        (guarded(oc.adaptive_grad_clip(**STACKED), monitor=oc.monitor(**STACKED)), [6, 6]),
+        # The last is the journal's, of the weights.
+        (guarded(oc.adaptive_grad_clip(**STACKED), monitor=oc.monitor(**STACKED)), [7, 7]),
         # The micro-batch, and the window's mean.
         (guarded(1.0, accumulate=2, monitor=True), [2, 2]),
-        # The gradients, the updates and the weights.
-        (oc.stabilize(optax.identity(), **STACKED), [3, 3]),
+        # The gradients, the updates, and the weights for the cap and for the journal.
+        (oc.stabilize(optax.identity(), **STACKED), [4, 4]),
     ],
 )
 def test_passes(tx, expected):
-    assert passes(tx) == expected
+    assert passes(tx, with_weights=expected[0] > 3) == expected
 
 
 @pytest.mark.parametrize(

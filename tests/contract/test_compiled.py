@@ -90,7 +90,7 @@ def test_the_guard_adds_no_pass_to_the_clippers():
         slow(lambda x, m: optax.chain(m or optax.identity(), oc.zclip(), x), jnp.float32),
     ],
 )
-def test_a_monitor_adds_no_pass_and_no_copy(make, dtype):
+def test_a_monitor_adds_no_pass_over_the_gradients_and_no_copy(make, dtype):
     shapes, adamw = {"a": (512, 512), "b": (512, 256)}, optax.adamw(1e-3)
     plain, watched = (
         lowered_step(make(adamw, m), shapes, dtype, loss_scale=8.0).compile()
@@ -98,7 +98,7 @@ def test_a_monitor_adds_no_pass_and_no_copy(make, dtype):
     )
     assert 0 < reads(watched) == reads(plain)
     scratch = [x.memory_analysis().temp_size_in_bytes for x in (watched, plain)]
-    assert scratch[0] < scratch[1] + 1e4
+    assert scratch[0] < scratch[1] + 3e4  # A journal has 16 kB.
 
 
 @pytest.mark.parametrize(

@@ -66,8 +66,8 @@ def test_a_batch_whose_loss_is_out_of_reach_is_no_signal(loss, left):
     ids=["a penalty", "a rare one", "once an epoch", "too heavy", "no one way"],
 )
 def test_a_periodic_term_is_let_in(period, high, left):
-    due = np.arange(CALLS) % period == period - 1
-    updates, _ = run(AUTO, mixed(BOTH_WAYS, high, due))
+    due = np.arange(2 * CALLS) % period == period - 1
+    updates, _ = run(AUTO, mixed(np.tile(BOTH_WAYS, 2), np.resize(high, 2 * CALLS), due))
     close(abs(updates[due][-2:]), [left] * 2)
 
 

@@ -1,5 +1,6 @@
 """Runs that 0.3.0 saved go on as they did there, by the upgrade steps of the manual."""
 
+import functools
 import json
 import pickle
 
@@ -86,6 +87,7 @@ def test_the_command_reads_them(kind, capsys):
 @pytest.mark.slow
 def test_a_keras_model_goes_on_in_the_manuals_class(tmp_path, monkeypatch):
     monkeypatch.setenv("KERAS_HOME", str(tmp_path))
+    monkeypatch.setattr(oc, "stabilize", functools.partial(oc.stabilize, max_change=0.005))
     keras, _ = trainers.keras_with_the_manuals_class()
     network, (saved, later) = keras.models.load_model(FOLDER / "model.keras"), EXPECTED["keras"]
     assert_same(figures(network.get_weights(), network.optimizer.state()), saved, 1e-6)

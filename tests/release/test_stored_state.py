@@ -6,6 +6,7 @@ import subprocess
 import sys
 
 import jax
+import optax
 import pytest
 
 import optaxclip as oc

@@ -153,7 +153,8 @@ def test_a_spoiled_moment(moment, value, kinds):
 
 @pytest.mark.parametrize("journal", [False, True])
 def test_a_nan_weight_is_named_by_the_weights_or_by_a_journal(journal):
-    tx = oc.stabilize(optax.adam(1e-3), monitor=oc.monitor(journal=journal))
+    step = oc.stabilize(optax.adam(1e-3), monitor=journal)
+    tx = step if journal else optax.chain(oc.monitor(), step)
     params, state = descend(tx, spoiled(PARAMS, NAN), tx.init(PARAMS))
     for given in ((params, state), state if journal else {"params": params, "opt_state": state}):
         found = oc.report(given)
@@ -226,7 +227,8 @@ def test_rare_high_norms_matter_only_if_the_clip_removes_them(every, kinds):
     norms = levels(1, 3000)
     norms["s"][7::every] *= max(80, 4 * every)
     found = report(stabilized(JOURNAL), norms, ONE)
-    assert [x.kind for x in found.findings] == kinds and "skip_ratio" not in str(found)
+    assert [x.kind for x in found.findings] == kinds
+    assert ("for a rare signal" in str(found)) == (every == 20)
 
 
 def test_a_clip_that_lets_no_high_norm_become_ordinary():
