@@ -96,8 +96,7 @@ def guarded_cases() -> Iterator[Case]:
         ):
             ours = {f"accumulate={calls}": oc.with_clipping(optimizer, 1.0, accumulate=calls)}
             if optimizer is not muon and calls == 1:
-                ours["stabilize"] = oc.stabilize(optimizer)
-                ours["stabilize, brake"] = oc.stabilize(optimizer, **BRAKE)
+                ours["stabilize"] = oc.stabilize(optimizer, **BRAKE)
                 ours["with_clipping, brake"] = oc.with_clipping(optimizer, 1.0, **BRAKE)
             yield Case(f"{title}, {name}", shapes, peer, ours, unclipped=optimizer, calls=calls)
 
@@ -105,7 +104,10 @@ def guarded_cases() -> Iterator[Case]:
 def many_leaves() -> Iterator[Case]:
     """For the compile time."""
     peer = optax.apply_if_finite(adamw(optax.clip_by_global_norm(1.0)), 5)
-    ours = {"with_clipping": oc.with_clipping(adamw(), 1.0), "stabilize": oc.stabilize(adamw())}
+    ours = {
+        "with_clipping": oc.with_clipping(adamw(), 1.0),
+        "stabilize": oc.stabilize(adamw(), **BRAKE),
+    }
     yield Case("300 leaves, apply_if_finite", trees.transformer(128, 23), peer, ours)
 
 
@@ -113,7 +115,7 @@ def rewinding_cases() -> Iterator[Case]:
     """The peer is the same step without `rewind`. Of the 50 timed calls, one takes a snapshot."""
     for name, step in (
         ("with_clipping", functools.partial(oc.with_clipping, adamw(), 1.0)),
-        ("stabilize", functools.partial(oc.stabilize, adamw())),
+        ("stabilize", functools.partial(oc.stabilize, adamw(), **BRAKE)),
     ):
         title = f"rewind 35M, {name} without it"
         yield Case(title, trees.transformer(), step(), {name: step(rewind=True)}, calls=50)
@@ -122,7 +124,10 @@ def rewinding_cases() -> Iterator[Case]:
 def whole_steps() -> Iterator[Case]:
     """With the forward and backward pass."""
     big, clipped = trees.transformer(), adamw(optax.clip_by_global_norm(1.0))
-    guarded = {"with_clipping": oc.with_clipping(adamw(), 1.0), "stabilize": oc.stabilize(adamw())}
+    guarded = {
+        "with_clipping": oc.with_clipping(adamw(), 1.0),
+        "stabilize": oc.stabilize(adamw(), **BRAKE),
+    }
     for tokens in (128, 1024):
         title = f"whole step 35M, {tokens} tokens"
         loss = functools.partial(trees.transformer_loss, count=tokens)

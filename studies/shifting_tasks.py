@@ -36,7 +36,10 @@ def grpo(kl_weight: float, lead: float = 0.0, jitter: float = 0.0) -> Task:
         gap = -np.log(10) - log_chance + jitter
         return (kl_weight * (jnp.expm1(gap) - gap) - ratio * jax.nn.standardize(rewards)).mean()
 
-    return Task(lambda key: lead * payouts, loss, lambda z: 1 - jax.nn.softmax(z) @ payouts, 300)
+    def shortfall(logits: jax.Array) -> jax.Array:
+        return jnp.maximum(1 - jax.nn.softmax(logits) @ payouts, 0.01)
+
+    return Task(lambda key: lead * payouts, loss, shortfall, 300)
 
 
 def ppo() -> Task:

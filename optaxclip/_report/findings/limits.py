@@ -136,5 +136,6 @@ def decisions(run: Run) -> Iterator[str]:
             yield (
                 f"`{c.name}` takes recurring norms of about {number(c.admitted_norm.max(), 2)}"
                 f"{within(groups)} for a rare signal.\n"
-                "If those batches are corrupt, add skip_ratio=10."
+                "If those batches are corrupt, add skip_ratio=10. If they are real, it clipped "
+                "them at first, which a short run may not make up for: spike_ratio=None does not."
             )
