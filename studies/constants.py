@@ -30,7 +30,7 @@ WITHOUT = {
     "brake and cap": {
         "_step.brake": {
             **{"_EARLY": 1, "_HEADROOM": inf, "_MOST_DECAY": 1e30, "_EARNED": 0},
-            **{"_MOST_SCALE": 1e30, "_RISE": inf, "_ROUNDING": 0},
+            **{"_MOST_SCALE": 1e30, "_RISE": inf, "_NEGLIGIBLE": 0},
         },
         "_step.cap": {"_MIN_PARAM_NORM": 1e-30, "_TIGHT": 0, "_STEEPNESS": 0, "_GRACE": 0},
     },
@@ -68,7 +68,7 @@ def _coded(*given: float) -> Trial:
     return Trial("clip", functools.partial(rare_tasks.coded, *given), "SGD", 0.003, 8)
 
 
-def _small(rate: float, optimizer: str, *stretch: int) -> Trial:
+def _small(rate: float, optimizer: str, *stretch: float) -> Trial:
     """Weights so small that the cap does little."""
     make = functools.partial(shifting_tasks.corrupt_stretch, *stretch)
     return Trial("brake and cap", make, optimizer, rate, 8)
@@ -92,8 +92,8 @@ TRIALS = {
     "a heavy batch, every 20th": _recurring(20, weight=100.0),
     "a wild batch, every 20th": _recurring(20, weight=100.0, shift=150.0),
     "a shifted batch, every 300th": _recurring(300, shift=150.0),
-    "GRPO, with a rounded KL": Trial(
-        "brake and cap", lambda: shifting_tasks.grpo(0.04, jitter=3e-3), "Adam", 0.03
+    "GRPO, near its reference": Trial(
+        "brake and cap", lambda: shifting_tasks.grpo(0.04, 0.3), "Adam", 0.03
     ),
     "GAN": _healthy("brake and cap", "GAN", 0.003),
     "curriculum": _healthy("brake and cap", "curriculum", 0.01),
@@ -102,7 +102,7 @@ TRIALS = {
     "DQN": _healthy("brake and cap", "DQN", 0.003),
     "exact fit at 100 times": _healthy("brake and cap", "exact fit", 1.0),
     "small weights at 100 times": _small(0.1, "Adam", 0),
-    "a wild first loss": _small(0.1, "Adam", 1, 0),
+    "a wild first loss": _small(0.1, "Adam", 1, 0, 1.0),
     "a surge of the rate": _small(0.001, "Adam, with a surge", 0),
     "variational at 100 times": _swept("brake and cap", "variational", "SGD", 100, 3),
     "recurrent at 10 times": _swept("brake and cap", "recurrent", "Muon", 10),

@@ -53,7 +53,7 @@ FAULTS = {
     ),
     "A stretch": Fault(
         shifting_tasks.corrupt_stretch,
-        *("Adam", 0.1, 6),
+        *("Adam", 1.0, 6),
         {"none": (0,), "20 batches": (20,)},
         (BARE, "stabilize", "typical_loss"),
     ),

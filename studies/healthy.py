@@ -30,6 +30,8 @@ def errors(problem: str, method: str, rate: float) -> np.ndarray:
 
 def tuned_rate(problem: str) -> float:
     """The bare optimizer's best. Of equally good rates, the middle one."""
+    if "GRPO" in problem:  # A bandit's best rate makes it greedy at once, which tests nothing.
+        return 0.01
     means = np.nan_to_num([errors(problem, BARE, rate).mean() for rate in RATES], nan=np.inf)
     best = np.flatnonzero(means == means.min())
     return RATES[best[len(best) // 2]]

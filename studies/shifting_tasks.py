@@ -20,10 +20,10 @@ def _network(width: int, outputs: int, activation: Callable = nn.relu) -> nn.Mod
     return nn.Sequential(layers)
 
 
-def grpo(kl_weight: float, lead: float = 0.0, jitter: float = 0.0) -> Task:
+def grpo(kl_weight: float, lead: float = 0.0) -> Task:
     """A bandit of 10 arms. With normalized advantages, the loss is rounding and the KL term.
 
-    The policy starts `lead` from its reference, whose log-probabilities are off by `jitter`.
+    The policy starts `lead` from its reference.
     """
     payouts = jnp.linspace(0, 1, 10)
 
@@ -33,7 +33,7 @@ def grpo(kl_weight: float, lead: float = 0.0, jitter: float = 0.0) -> Task:
         rewards = payouts[arms] + 0.1 * jax.random.normal(reward_key, (64,))
         log_chance = jax.nn.log_softmax(logits)[arms]
         ratio = jnp.exp(log_chance - jax.lax.stop_gradient(log_chance))
-        gap = -np.log(10) - log_chance + jitter
+        gap = -np.log(10) - log_chance
         return (kl_weight * (jnp.expm1(gap) - gap) - ratio * jax.nn.standardize(rewards)).mean()
 
     def shortfall(logits: jax.Array) -> jax.Array:
@@ -164,6 +164,6 @@ def blocks() -> Task:
     return _changing(lambda step: jnp.where(step // 100 % 2, 1.0, 0.03), 1000)
 
 
-def corrupt_stretch(length: Any, start: int = 100) -> Task:
-    """The easy task, with the other's targets for `length` batches. It is scored by its loss."""
-    return _changing(lambda x: jnp.where((x >= start) & (x < start + length), 1.0, 0.03), 500)
+def corrupt_stretch(length: Any, start: int = 100, scale: float = 0.1) -> Task:
+    """The easy task, with targets of that `scale` for `length` batches. It is scored by its loss."""
+    return _changing(lambda x: jnp.where((x >= start) & (x < start + length), scale, 0.03), 500)

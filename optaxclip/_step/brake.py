@@ -15,6 +15,7 @@ from jax.typing import ArrayLike
 from optaxclip._clip import clip_state, windows
 from optaxclip._clip.measured import Measured
 from optaxclip._clip.windows import Window
+from optaxclip._norms.norms import vector_norm
 from optaxclip._tree import checks
 from optaxclip._tree.floats import as_float, cast_like, zeros
 from optaxclip._tree.plan import Plan
@@ -27,7 +28,7 @@ _MOST_DECAY = 30  # The risk that is held is at most this many times the usual o
 _EARNED = 10  # The scale of the loss is at least this many times what the run has gained,
 _MOST_SCALE = 100  # and at most this many times the usual loss, if that has stayed above zero.
 _RISE = 2  # The brake lets go of a loss that has risen to this many times the first,
-_ROUNDING = 1e-5  # and of one that allows less than this share of the usual risk.
+_NEGLIGIBLE = 1e-3  # and of one that a step of this length along the gradient would remove.
 
 
 class BrakeState(NamedTuple):
@@ -90,7 +91,7 @@ class Brake:
             losses=windows.empty(1, _WINDOW),
         )
 
-    def risk(self, grads: LayerNorms, updates: Measured, plan: Plan) -> jax.Array:
+    def _risk(self, grads: LayerNorms, updates: Measured, plan: Plan) -> jax.Array:
         """The sum, over the layers, of the gradient's norm times the update's.
 
         To first order, the step cannot change its batch's loss by more.
@@ -103,9 +104,12 @@ class Brake:
         risk = (grads.norms * LayerNorms.of(updates, plan, grads.stacks).norms).sum()
         return jnp.minimum(risk, jnp.finfo(risk.dtype).max)
 
-    def update(self, state: Any, risk: jax.Array, loss: Any) -> tuple[jax.Array, BrakeState]:
-        """The factor for a step that could change the loss by `risk`, and the new state."""
-        given = self.share, self.typical_loss, risk, loss, state
+    def update(
+        self, state: Any, grads: LayerNorms, updates: Measured, plan: Plan, loss: Any
+    ) -> tuple[jax.Array, BrakeState]:
+        """The factor for these `updates`, and the new state."""
+        risk, slope = self._risk(grads, updates, plan), as_float(vector_norm(grads.norms))
+        given = self.share, self.typical_loss, risk, slope, loss, state
         factor, new = _update(*lax.stop_gradient(given))
         return factor, cast_like(new, state)
 
@@ -135,7 +139,12 @@ def checked_brake(share: Any, typical_loss: Any, argument: str, others: str = ""
 
 @jax.jit
 def _update(
-    share: ArrayLike, typical_loss: Any, risk: jax.Array, loss: jax.Array | None, state: BrakeState
+    share: ArrayLike,
+    typical_loss: Any,
+    risk: jax.Array,
+    slope: jax.Array,
+    loss: jax.Array | None,
+    state: BrakeState,
 ) -> tuple[jax.Array, BrakeState]:
     state = state._replace(brake_steps=optax.safe_increment(state.brake_steps), last_risk=risk)
     state, usual_risk = _hold(state, risk)
@@ -146,10 +155,11 @@ def _update(
         scale = jnp.maximum(first, _EARNED * (first - lowest))
         scale = jnp.where(lowest > 0, jnp.minimum(scale, _MOST_SCALE * usual_loss), scale)
         allowed = as_float(share) * scale
-        is_rounding = (allowed < _ROUNDING * usual_risk) & (state.risks.filled[0] > _EARLY)
+        slope *= jnp.minimum(usual_risk / jnp.where(risk > 0, risk, 1), 1)  # Without any spike.
+        is_negligible = (first < _NEGLIGIBLE * slope) & (state.risks.filled[0] > _EARLY)
         (losses,) = state.losses.recent
         hovers = (losses[0] > 0) & (losses < 0).any()  # As a policy gradient's does.
-        is_unfit = (first <= 0) | hovers | (usual_loss > _RISE * first) | is_rounding
+        is_unfit = (first <= 0) | hovers | (usual_loss > _RISE * first) | is_negligible
         has_let_go = state.has_let_go | (is_unfit & (risk > 0))
     else:
         allowed, has_let_go = as_float(share) * as_float(typical_loss), jnp.array(False)

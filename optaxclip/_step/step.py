@@ -145,8 +145,9 @@ class Step:
             proposed = left = Measured.of_updates(updates, plan := self.options.plan(updates))
             is_braked: Any = False
             if brake:
-                risk = brake.risk(clipped.layer_norms, proposed, plan)
-                factor, brake_state = brake.update(state.brake_state, risk, batch.loss)
+                factor, brake_state = brake.update(
+                    state.brake_state, clipped.layer_norms, proposed, plan, batch.loss
+                )
                 left, state = proposed.times(factor, plan), state._replace(brake_state=brake_state)
                 is_braked = ~brake_state.has_let_go
             if self.cap:

@@ -140,8 +140,9 @@ def brake(
         grad_norms = LayerNorms.of(batch.grads, batch.plan)
         updates, opt_state = wrapped.update(updates, state.opt_state, params, **extra)
         proposed = Measured.of_updates(updates, plan := options.plan(updates))
-        risk = stage.risk(grad_norms, proposed, plan)
-        factor, brake_state = stage.update(state.brake_state, risk, batch.loss)
+        factor, brake_state = stage.update(
+            state.brake_state, grad_norms, proposed, plan, batch.loss
+        )
         return proposed.times(factor, plan).tree, BrakedState(opt_state, brake_state)
 
     return optax.GradientTransformationExtraArgs(init, update)

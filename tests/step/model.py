@@ -73,7 +73,7 @@ class Brake:
     def __init__(self, share=0.1):
         self.share, self.risks, self.losses, self.steps, self.active = share, [], [], 0, True
 
-    def factor(self, risk, loss):
+    def factor(self, risk, loss, norm=0):
         self.steps += 1
         if np.isfinite(risk):
             self.risks.append(risk)
@@ -90,7 +90,9 @@ class Brake:
         allowed = self.share * max(self.first, 10 * (self.first - self.lowest))
         allowed = min(allowed, self.share * 100 * level if self.lowest > 0 else np.inf)
         unfit = [self.first <= 0, level > 2 * self.first, loss > 0 > min(self.losses[-9:])]
-        self.active &= not any(unfit) and (early or allowed >= 1e-5 * usual)
+        self.active &= not any(unfit) and (
+            early or self.first >= 1e-3 * norm * min(usual / risk, 1)
+        )
         return min(1, allowed / self.held, 2 * allowed / risk) if self.active else 1
 
 
@@ -197,7 +199,8 @@ class Stabilized:
         self.momentum = 0.5 * self.momentum + grads
         update = -rate * self.momentum
         if self.brake:
-            update *= self.brake.factor(np.linalg.norm(grads) * np.linalg.norm(update), loss)
+            norm = np.linalg.norm(grads)
+            update *= self.brake.factor(norm * np.linalg.norm(update), loss, norm)
         if np.isfinite(update).all():
             return self.cap.shorten(update, weights, self.brake and self.brake.active)
         self.guard.refused = True
