@@ -165,5 +165,5 @@ def blocks() -> Task:
 
 
 def corrupt_stretch(length: Any, start: int = 100, scale: float = 0.1) -> Task:
-    """The easy task, with targets of that `scale` for `length` batches. It is scored by its loss."""
+    """The easy task, with targets of that `scale` for `length` batches."""
     return _changing(lambda x: jnp.where((x >= start) & (x < start + length), scale, 0.03), 500)

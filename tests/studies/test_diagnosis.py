@@ -4,7 +4,7 @@ import pytest
 
 from helpers import RESULTS
 from studies import advice, diagnosis, sweep
-from studies.faults import FAULTS, JOURNAL, LIMITED
+from studies.faults import DEFAULT, FAULTS, LIMITED
 
 pytestmark = [pytest.mark.usefixtures("standard_promotion"), pytest.mark.full_compiler]
 
@@ -16,8 +16,8 @@ def test_the_manual_shows_the_saved_results(check_tables):
 @pytest.mark.parametrize(
     ("step", "faults"),
     [
-        (JOURNAL, list(FAULTS)[:-2:3]),
-        (JOURNAL, list(FAULTS)[:-2]),
+        (DEFAULT, list(FAULTS)[:-2:3]),
+        (DEFAULT, list(FAULTS)[:-2]),
         (LIMITED, list(FAULTS)[-2:]),
     ],
 )
@@ -29,7 +29,7 @@ def test_each_fault_in_one_model_is_named_rightly(step, faults):
 
 @pytest.mark.parametrize("problem", ["rare rewards", "policy gradient", "batch of one"])
 def test_a_healthy_run_has_no_finding(problem):
-    assert diagnosis.verdict(problem, JOURNAL, None, 0) == {"found": []}
+    assert diagnosis.verdict(problem, DEFAULT, None, 0) == {"found": []}
 
 
 @pytest.mark.parametrize("name", list(advice.OTHERS)[:4])

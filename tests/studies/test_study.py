@@ -28,23 +28,23 @@ def toy_results(**sweeps):
 
 TOY = toy_results(
     global_1=[[2, 2], [1, 1], [2, 4], [None, 1], [99, 99], [None, None]],
-    brake=[[2, 2], [1.2, 1.2], [0, 0], [1, 1], [1, 1], [2, 2]],
+    stabilize=[[2, 2], [1.2, 1.2], [0, 0], [1, 1], [1, 1], [2, 2]],
     prodigy=[[3, 3]],
 )
 
 
 def test_regret_runs_from_a_tuned_global_limit_to_no_progress():
     close(TOY.regret(CASE, "global 1"), [0.25, 0, 0.5, 0.5, 1, 1])
-    close(TOY.regret(CASE, "brake"), [0.25, 0.05, 0, 0, 0, 0.25])
+    close(TOY.regret(CASE, "stabilize"), [0.25, 0.05, 0, 0, 0, 0.25])
     assert study_report.tables(TOY)[0].splitlines()[2:5] == [
         "| 1 in all | global 1 | 0.000 | 0.750 | 1.000 | 0.542 |",
-        "| 1 in all | brake | 0.050 | 0.125 | 0.250 | 0.092 |",
+        "| 1 in all | stabilize | 0.050 | 0.125 | 0.250 | 0.092 |",
         "| 1 in all | prodigy | 0.500 | 0.500 | 0.500 | 0.500 |",
     ]
 
 
 def test_sensitivity_is_the_mean_loss_above_a_methods_own_best():
-    close([TOY.sensitivity(CASE, x) for x in ("global 1", "brake")], [19 / 6 - 1, 1.2])
+    close([TOY.sensitivity(CASE, x) for x in ("global 1", "stabilize")], [19 / 6 - 1, 1.2])
 
 
 def saved(**job):
@@ -65,7 +65,7 @@ def test_the_manual_shows_the_saved_results(tmp_path, check_tables):
     assert (tmp_path / "study.png").read_bytes().startswith(b"\x89PNG")
 
 
-@pytest.mark.parametrize("method", ["stabilize", "brake"])
+@pytest.mark.parametrize("method", ["stabilize", "no loss"])
 def test_the_saved_results_are_those_of_todays_defaults(method):
     (job,) = (x for x in study.jobs("flow", "AdamW", method) if x["rate"] == 0.01)
     close(np.array(study.train(**job)["losses"]), saved(**job)[0]["losses"], rtol=0.01)
@@ -88,7 +88,7 @@ def test_the_study_adds_only_what_is_missing(tmp_path, capsys):
 def test_a_task_learns(name):
     task = study.load(name)._replace(steps=40)
     run = study.make_run(task, "AdamW", study.limited)
-    assert run(study.TASKS[name].tuned["AdamW"], 0, {}) < 0.98 * study.untrained(task, 1)
+    assert run(study.TASKS[name].tuned["AdamW"], 0) < 0.98 * study.untrained(task, 1)
 
 
 def test_the_pretrained_encoder_knows_like_sentences():
