@@ -86,7 +86,7 @@ def metrics(
 
 def _without_history(part: Part[Any]) -> Part[Any]:
     state = part.state._replace(rule_state=None) if part.role == "clipper" else part.state
-    return dataclasses.replace(part, state=state, journal_state=None, admitted_norm=None)
+    return dataclasses.replace(part, state=state, journal_state=None, signal_state=None)
 
 
 def read(parts: list[Part[Any]]) -> list[Reading]:

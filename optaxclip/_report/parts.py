@@ -50,7 +50,7 @@ class Part(Generic[S]):
     journal_state: JournalState | None = None  # Of a monitor.
     accumulator_state: AccumulatorState | None = None  # This and the next are of a step's guard.
     last: StepInfo | None = None
-    admitted_norm: Any = None  # Of a median clip that lets a signal in.
+    signal_state: SignalState | None = None  # Of a median clip, without its recent norms.
 
     def where(self, mask: Any) -> list[str]:
         return [self.groups[index] for index in np.flatnonzero(mask)]
@@ -116,7 +116,7 @@ def _part(role: Role, state: Any, names: dict[int, list[str]], **beside: Any) ->
         state = state._replace(snapshot=None)
     elif isinstance(state, ClipState):  # Of a history, only a cap's is read, and the latest norms.
         if isinstance(state.rule_state, SignalState):
-            beside["admitted_norm"] = state.rule_state.admitted_norm
+            beside["signal_state"] = SignalState._make([None, *state.rule_state[1:]])
         if isinstance(history := latest_norms(recent_norms(state.rule_state)), UpdateRatioState):
             role, state = "cap", state._replace(rule_state=history)
         elif isinstance(history, Window):

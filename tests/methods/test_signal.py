@@ -47,6 +47,12 @@ def test_a_starved_signal_is_let_in_whole(ordinary, left):
     assert ("norms of about 50 for a rare signal" in str(oc.report(state))) == (left == 50)
 
 
+@pytest.mark.parametrize(("high", "kinds"), [(24, ["recurring"]), (9, [])])
+def test_the_report_flags_a_signal_that_noise_hides(high, kinds):
+    state = run(AUTO, np.tile(mixed(BOTH_WAYS, high), 3))[1]
+    assert [x.kind for x in oc.report(state).findings] == kinds
+
+
 def test_it_stays_in_as_the_ordinary_gradients_recover_and_goes_once_they_settle():
     _, state = run(AUTO, mixed(-0.01, 50))
     for ordinary, left in ((-3, 50), (3 * BOTH_WAYS, 6)):

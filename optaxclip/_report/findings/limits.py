@@ -7,7 +7,7 @@ import numpy as np
 
 from optaxclip._methods.signal import FLOOR
 from optaxclip._report.findings.note import ENOUGH, Harm, Note, number, within
-from optaxclip._report.findings.run import Journal, Run
+from optaxclip._report.findings.run import Clipper, Journal, Run
 
 # At a tuned rate too, the brake and the cap hold back the first steps. So a factor on the update
 # counts if it is tiny, or if it is small for long.
@@ -21,6 +21,8 @@ _CLIPPED = 0.95  # A share of steps. AutoClip is meant to clip 90%.
 _FAR = 1.5  # Times the limit. A gradient that stays closer loses little.
 _REMOVED = 0.6  # A share of the gradient. With batches of one, a healthy run loses nearly half.
 _SOME = 0.4  # A share of steps.
+_HARD = 10  # Times the limit.
+_PULL = 0.1  # Times the median: a high norm, spread over the steps between two.
 _PARTS = 8  # Of a run. Half must lose that share of the gradient, and a late one half as much.
 
 
@@ -112,6 +114,22 @@ def recurring(run: Run) -> Iterator[Note]:
             evidence = f"`{c.name}` clipped {share:.1%} of steps, and so keeps removing about "
             evidence += f"{removed:.0%} of the gradient."
             yield Note("recurring", Harm.LASTING, [evidence], advice)
+        elif groups := _cut_hard(c):
+            evidence = (
+                f"`{c.name}` keeps cutting high norms that recur to under a tenth{within(groups)}."
+            )
+            yield Note("recurring", Harm.LASTING, [evidence], advice, None, groups)
+
+
+def _cut_hard(c: Clipper) -> list[str]:
+    """The groups in which half of the latest high norms were cut hard, and come often enough."""
+    if not (signal := c.signal_state):
+        return []
+    highs = signal.high_norms
+    size = np.sort(highs.recent)[:, highs.recent.shape[1] // 2]
+    pull = size * highs.filled / np.maximum(signal.high_ages.max(1), 1)
+    is_cut = (signal.admitted_norm == 0) & (size > _HARD * c.state.limit)
+    return c.where(is_cut & (pull > _PULL * np.median(c.state.rule_state, axis=1)))
 
 
 def _removed(journal: Journal) -> float:
@@ -132,9 +150,9 @@ def decisions(run: Run) -> Iterator[str]:
             "If that is not by design, pass typical_loss, with which it holds on."
         )
     for c in run.clippers:
-        if c.admitted_norm is not None and (groups := c.where(c.admitted_norm > FLOOR)):
+        if c.signal_state and (groups := c.where((sizes := c.signal_state.admitted_norm) > FLOOR)):
             yield (
-                f"`{c.name}` takes recurring norms of about {number(c.admitted_norm.max(), 2)}"
+                f"`{c.name}` takes recurring norms of about {number(sizes.max(), 2)}"
                 f"{within(groups)} for a rare signal.\n"
                 "If those batches are corrupt, add skip_ratio=10. If they are real, it clipped "
                 "them at first, which a short run may not make up for: spike_ratio=None does not."
