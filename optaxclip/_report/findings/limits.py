@@ -21,7 +21,7 @@ _CLIPPED = 0.95  # A share of steps. AutoClip is meant to clip 90%.
 _FAR = 1.5  # Times the limit. A gradient that stays closer loses little.
 _REMOVED = 0.6  # A share of the gradient. With batches of one, a healthy run loses nearly half.
 _SOME = 0.4  # A share of steps.
-_HARD = 10  # Times the limit.
+_HARD = 20  # Times the median.
 _PULL = 0.1  # Times the median: a high norm, spread over the steps between two.
 _PARTS = 8  # Of a run. Half must lose that share of the gradient, and a late one half as much.
 
@@ -116,20 +116,21 @@ def recurring(run: Run) -> Iterator[Note]:
             yield Note("recurring", Harm.LASTING, [evidence], advice)
         elif groups := _cut_hard(c):
             evidence = (
-                f"`{c.name}` keeps cutting high norms that recur to under a tenth{within(groups)}."
+                f"`{c.name}` keeps cutting norms of over {_HARD} times the usual{within(groups)}."
             )
             yield Note("recurring", Harm.LASTING, [evidence], advice, None, groups)
 
 
 def _cut_hard(c: Clipper) -> list[str]:
-    """The groups in which half of the latest high norms were cut hard, and come often enough."""
+    """The groups in which half of the latest high norms were far up, come often, and are cut."""
     if not (signal := c.signal_state):
         return []
     highs = signal.high_norms
     size = np.sort(highs.recent)[:, highs.recent.shape[1] // 2]
     pull = size * highs.filled / np.maximum(signal.high_ages.max(1), 1)
-    is_cut = (signal.admitted_norm == 0) & (size > _HARD * c.state.limit)
-    return c.where(is_cut & (pull > _PULL * np.median(c.state.rule_state, axis=1)))
+    is_cut = (signal.admitted_norm == 0) & (size > _FAR * c.state.limit)
+    median = np.median(c.state.rule_state, axis=1)
+    return c.where(is_cut & (size > _HARD * median) & (pull > _PULL * median))
 
 
 def _removed(journal: Journal) -> float:
