@@ -12,7 +12,7 @@ import jax
 
 from studies import data, networks, pretrained, study, sweep, tasks
 
-TIMES = 30
+COLUMNS = {"global 1": [1, 30], "stabilize": [1, 30], "no loss": [1]}  # Times the tuned rate.
 
 
 def long_run() -> tasks.Task:
@@ -69,20 +69,20 @@ def main(argv: list[str] | None = None) -> None:
     rows = sorted(sweep.complete(args.results, tuning, run), key=lambda row: -row["loss"])
     best = {row["name"]: row for row in rows}
     batches = [
-        [job(name, method, times * best[name]["rate"]) for times in (1, TIMES)]
+        [job(name, method, times * best[name]["rate"]) for times in multiples]
         for name in RUNS
-        for method in ("global 1", "stabilize")
+        for method, multiples in COLUMNS.items()
     ]
+    columns = [x if y == 1 else f"at {y} times" for x in COLUMNS for y in COLUMNS[x]]
     found = iter(sweep.complete(args.results, batches, run))
 
     def cells(name: str) -> list[str]:
         tuned, untrained = best[name]["loss"], best[name]["untrained"]
-        losses = [next(found)["loss"] for _ in range(4)]
+        losses = [next(found)["loss"] for _ in columns]
         regrets = [min(max((x - tuned) / (untrained - tuned), 0), 1) for x in losses]
         shown = (f"{x:.3f} ({y:.2f})" for x, y in zip(losses, regrets, strict=True))
         return [name, f"{best[name]['rate']:g}", f"{untrained:.3f}", *shown]
 
-    columns = ["global 1", f"at {TIMES} times", "stabilize", f"at {TIMES} times"]
     print(sweep.table(["Run", "Tuned rate", "Before", *columns], map(cells, RUNS)))
 
 
