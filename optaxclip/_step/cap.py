@@ -13,7 +13,6 @@ from optaxclip._clip.rule import FIXED, Measurement, Rule
 from optaxclip._methods.update_ratio import UpdateRatioState, ratio_limit
 from optaxclip._norms.norms import measure, vector_norm
 from optaxclip._norms.routing import GroupRouting
-from optaxclip._norms.sums import Norm
 from optaxclip._tree import checks
 from optaxclip._tree.floats import as_float
 from optaxclip._tree.grouping import Options
@@ -55,9 +54,7 @@ def choose_cap(max_change: Any, **shared: Any) -> Cap:
     options = Options(nonfinite="zero", name="update", **shared)
     if max_change is None:
         return Cap(clipper(FIXED, options, max_norm=None), has_limit=False)
-    scope = Scope(
-        lambda options, x, params, extra: _Moved(options, options.plan(x.tree), x, params)
-    )
+    scope = Scope(_Moved.of)
     if isinstance(max_change, str):
         checks.choice(max_change, "max_change", ["auto"])
         return Cap(clipper(Rule(_loose, _tightening), options, scope), has_limit=True)
@@ -75,12 +72,14 @@ def latest_norms(rule_state: Any) -> Any:
 class _Moved(View):
     """Its weights are the finite layers whose update is not zero: no frozen base, and no mask."""
 
+    @classmethod
+    def of(cls, options: Options, updates: Measured, params: Any, extra: Any) -> View:
+        return cls(options, options.plan(updates.tree), updates, params)
+
     def param_norm(self, batch: int) -> jax.Array:
-        layers, weights = (
-            self.plan.by_layer(self.plan),
-            self.plan.take_params(self.params, self.leaves),
-        )
-        norms: Norm = measure(weights, GroupRouting.of(layers), 2.0)[0]
+        layers = self.plan.by_layer(self.plan)
+        weights = self.plan.take_params(self.params, self.leaves)
+        (norms,) = measure(weights, GroupRouting.of(layers), 2.0)
         is_moved = self.grads.norms(layers, 2.0).mantissa != 0
         return as_float(vector_norm(jnp.where(is_moved, norms.bounded, 0)))[None]
 
