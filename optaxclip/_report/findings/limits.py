@@ -128,7 +128,7 @@ def _cut_hard(c: Clipper) -> list[str]:
     highs = signal.high_norms
     size = np.sort(highs.recent)[:, highs.recent.shape[1] // 2]
     pull = size * highs.filled / np.maximum(signal.high_ages.max(1), 1)
-    is_cut = (signal.admitted_norm == 0) & (size > _FAR * c.state.limit)
+    is_cut = (signal.admitted_norm == 0) & (size > _FAR * np.asarray(c.state.limit))
     median = np.median(c.state.rule_state, axis=1)
     return c.where(is_cut & (size > _HARD * median) & (pull > _PULL * median))
 
@@ -153,7 +153,7 @@ def decisions(run: Run) -> Iterator[str]:
     for c in run.clippers:
         if c.signal_state and (groups := c.where((sizes := c.signal_state.admitted_norm) > FLOOR)):
             yield (
-                f"`{c.name}` takes recurring norms of about {number(sizes.max(), 2)}"
+                f"`{c.name}` takes recurring norms of about {number(float(sizes.max()), 2)}"
                 f"{within(groups)} for a rare signal.\n"
                 "If those batches are corrupt, add skip_ratio=10. If they are real, it clipped "
                 "them at first, which a short run may not make up for: spike_ratio=None does not."
