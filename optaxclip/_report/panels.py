@@ -70,7 +70,10 @@ def marks(history: History, findings: Sequence[Any]) -> list[Mark]:
 
 
 def _of_pace(history: History, readings: list[Reading], held: np.ndarray) -> Iterator[Panel]:
-    """On a skipped step, the brake still shows the one before."""
+    """On a skipped step, the brake still shows the one before. One that never acted is left out."""
+    readings = [
+        x for x in readings if "active" not in x.fields or history.series(x, "active").any()
+    ]
     lines = {}
     for reading in readings:
         values = history.series(reading, field := FIELDS[reading.role][0])
