@@ -16,6 +16,7 @@ from optaxclip._clip import clip_state, windows
 from optaxclip._clip.measured import Measured
 from optaxclip._clip.windows import Window
 from optaxclip._norms.norms import vector_norm
+from optaxclip._step.risk import LayerNorms, risk_of
 from optaxclip._tree import checks
 from optaxclip._tree.floats import as_float, cast_like, zeros
 from optaxclip._tree.plan import Plan
@@ -54,19 +55,6 @@ class BrakeState(NamedTuple):
         }
 
 
-class LayerNorms(NamedTuple):
-    """A tree's norm for each leaf, or for each layer of a stacked one."""
-
-    norms: jax.Array
-    layers: Plan  # With a group for each.
-    stacks: Plan | None  # Where they were cut, if not as the tree's own plan has it.
-
-    @classmethod
-    def of(cls, tree: Measured, plan: Plan, stacks: Plan | None = None) -> LayerNorms:
-        layers = plan.by_layer(stacks or plan)
-        return cls(as_float(tree.norms(layers, 2.0).bounded), layers, stacks)
-
-
 @dataclasses.dataclass(frozen=True)
 class Brake:
     share: ArrayLike
@@ -91,24 +79,11 @@ class Brake:
             losses=windows.empty(1, _WINDOW),
         )
 
-    def _risk(self, grads: LayerNorms, updates: Measured, plan: Plan) -> jax.Array:
-        """The sum, over the layers, of the gradient's norm times the update's.
-
-        To first order, the step cannot change its batch's loss by more.
-        """
-        if [leaf.path for leaf in plan.chosen] != [leaf.path for leaf in grads.layers.chosen]:
-            raise ValueError(
-                "The brake needs an update for each gradient, but `optimizer` returns another "
-                "tree. Put optax.lookahead, or whatever changes the tree, outside the step."
-            )
-        risk = (grads.norms * LayerNorms.of(updates, plan, grads.stacks).norms).sum()
-        return jnp.minimum(risk, jnp.finfo(risk.dtype).max)
-
     def update(
         self, state: Any, grads: LayerNorms, updates: Measured, plan: Plan, loss: Any
     ) -> tuple[jax.Array, BrakeState]:
         """The factor for these `updates`, and the new state."""
-        risk, slope = self._risk(grads, updates, plan), as_float(vector_norm(grads.norms))
+        risk, slope = risk_of(grads, updates, plan), as_float(vector_norm(grads.norms))
         given = self.share, self.typical_loss, risk, slope, loss, state
         factor, new = _update(*lax.stop_gradient(given))
         return factor, cast_like(new, state)

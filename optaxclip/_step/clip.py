@@ -19,9 +19,9 @@ from optaxclip._clip.measured import Measured
 from optaxclip._methods.qk import QKClipState
 from optaxclip._norms.norms import vector_norm
 from optaxclip._step.batch import Batch
-from optaxclip._step.brake import LayerNorms
 from optaxclip._step.conditional import tentatively
 from optaxclip._step.guard import square_overflows
+from optaxclip._step.risk import LayerNorms
 from optaxclip._tree.floats import as_float
 from optaxclip._tree.grouping import Options
 from optaxclip._tree.paths import instances

@@ -10,10 +10,11 @@ from jax.typing import ArrayLike
 from optaxclip._clip import clip_state
 from optaxclip._clip.measured import Measured
 from optaxclip._step.batch import Batch, spell_checker
-from optaxclip._step.brake import SHARE, BrakeState, LayerNorms, checked_brake
+from optaxclip._step.brake import SHARE, BrakeState, checked_brake
 from optaxclip._step.clip import CLIPPER_STATES
 from optaxclip._step.conditional import run_if
 from optaxclip._step.guard import SkipState, choose_guard, square_overflows, warn_of_narrow_moments
+from optaxclip._step.risk import LayerNorms
 from optaxclip._tree import checks
 from optaxclip._tree.grouping import Options, Ord, Selector, Stacked
 from optaxclip._tree.limits import OneLimit
