@@ -1,4 +1,4 @@
-"""Two runs that had no part in the defaults, one larger and one longer, for results/larger.md.
+"""Runs that are larger or longer than the study's, for results/larger.md.
 
 Each finished job is added to the results file, so an interrupted run resumes where it stopped.
 """
@@ -27,6 +27,7 @@ def long_run() -> tasks.Task:
 # Each with the rates among which a global limit of 1 is tuned.
 RUNS = {
     "DistilGPT2": (pretrained.distilgpt2, [3e-5, 1e-4, 3e-4]),
+    "SmolLM2": (pretrained.smollm2, [3e-5, 1e-4, 3e-4]),
     "20,000 steps": (long_run, [1e-3, 3e-3, 1e-2]),
 }
 

@@ -1,4 +1,4 @@
-"""Four published architectures, on flat dicts of weights with the names of their checkpoints."""
+"""Five published architectures, on flat dicts of weights with the names of their checkpoints."""
 
 import itertools
 from collections.abc import Iterator
@@ -48,10 +48,10 @@ def bert(weights: Weights, tokens: jax.Array, heads: int) -> jax.Array:
     return x.mean(1)
 
 
-def _rotated(x: jax.Array) -> jax.Array:
-    """Rotary positions, on the first quarter of each head."""
-    half = x.shape[-1] // 8
-    angles = jnp.arange(x.shape[1])[:, None, None] / 10_000 ** (jnp.arange(half) / half)
+def _rotated(x: jax.Array, parts: int = 4, base: float = 10_000) -> jax.Array:
+    """Rotary positions, on the first of so many `parts` of each head."""
+    half = x.shape[-1] // (2 * parts)
+    angles = jnp.arange(x.shape[1])[:, None, None] / base ** (jnp.arange(half) / half)
     first, second, rest = jnp.split(x, [half, 2 * half], -1)
     cos, sin = jnp.cos(angles), jnp.sin(angles)
     return jnp.concatenate([first * cos - second * sin, second * cos + first * sin, rest], -1)
@@ -104,6 +104,26 @@ def gpt2(weights: Weights, tokens: jax.Array, heads: int) -> jax.Array:
         hidden = dense(f"{layer}mlp.c_fc", _normed(weights, f"{layer}ln_2", x, 1e-5))
         x += dense(f"{layer}mlp.c_proj", jax.nn.gelu(hidden))
     return _normed(weights, "transformer.ln_f", x, 1e-5) @ table.T
+
+
+def llama(weights: Weights, tokens: jax.Array, head_width: int, base: float) -> jax.Array:
+    """The logits, with the embedding as the last layer."""
+
+    def normed(name: str, x: jax.Array) -> jax.Array:
+        return x * lax.rsqrt((x * x).mean(-1, keepdims=True) + 1e-5) * weights[f"{name}.weight"]
+
+    x = weights["model.embed_tokens.weight"][tokens]
+    for layer in _numbered(weights, "model.layers.{}."):
+        inputs = normed(f"{layer}input_layernorm", x)
+        joined = (linear(weights, f"{layer}self_attn.{name}_proj", inputs) for name in "qkv")
+        query, key, value = (y.reshape(*tokens.shape, -1, head_width) for y in joined)
+        query, key = (_rotated(y, 1, base) for y in (query, key))
+        mixed = jax.nn.dot_product_attention(query, key, value, is_causal=True)
+        x += linear(weights, f"{layer}self_attn.o_proj", mixed.reshape(x.shape))
+        inputs = normed(f"{layer}post_attention_layernorm", x)
+        gate, up = (linear(weights, f"{layer}mlp.{name}_proj", inputs) for name in ("gate", "up"))
+        x += linear(weights, f"{layer}mlp.down_proj", jax.nn.silu(gate) * up)
+    return linear(weights, "model.embed_tokens", normed("model.norm", x))
 
 
 def convolve(images: jax.Array, kernel: jax.Array, stride: int = 1) -> jax.Array:

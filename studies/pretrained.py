@@ -1,5 +1,6 @@
 """The study's fine-tuning tasks. The first use of each downloads its model from Hugging Face."""
 
+import functools
 import re
 from collections.abc import Callable
 
@@ -18,6 +19,7 @@ MINILM = "sentence-transformers/all-MiniLM-L6-v2"
 E5 = "intfloat/e5-small-v2"
 PYTHIA = "EleutherAI/pythia-14m"
 DISTILGPT2 = "distilbert/distilgpt2"
+SMOLLM2 = "HuggingFaceTB/SmolLM2-135M"
 RESNET = "timm/resnet18.a1_in1k"
 
 
@@ -27,7 +29,7 @@ def load(model: str, wanted: str) -> dict[str, np.ndarray]:
     return {
         name: x.astype(np.float32)
         for name, x in stored.items()
-        if re.match(wanted, name) and x.dtype.kind == "f"
+        if re.match(wanted, name) and jnp.issubdtype(x.dtype, jnp.floating)
     }
 
 
@@ -88,17 +90,26 @@ def pythia() -> Task:
     )
 
 
-def distilgpt2() -> Task:
-    """The same for all 82M weights of DistilGPT2, with its whole vocabulary."""
-    used, texts = tokenize(DISTILGPT2, ["".join(map(chr, codes)) for codes in data.text()])
-    weights = load(DISTILGPT2, r"(?!.*\.attn\.(masked_)?bias)")  # Those are causal masks.
+def _whole(model: str, wanted: str, predict: Callable) -> Task:
+    """The same for 50 steps, with the model's whole vocabulary."""
+    used, texts = tokenize(model, ["".join(map(chr, codes)) for codes in data.text()])
+    weights = load(model, wanted)
     return tasks.next_token(
         lambda key: jax.tree.map(jnp.array, weights),
-        lambda params, tokens: networks.gpt2(params, tokens, heads=12),
+        predict,
         [used[text] for text in texts],
         steps=50,
         scored=64,
     )
+
+
+def distilgpt2() -> Task:
+    no_masks = r"(?!.*\.attn\.(masked_)?bias)"
+    return _whole(DISTILGPT2, no_masks, functools.partial(networks.gpt2, heads=12))
+
+
+def smollm2() -> Task:
+    return _whole(SMOLLM2, "", functools.partial(networks.llama, head_width=64, base=100_000))
 
 
 def with_lora(task: Task) -> Task:

@@ -113,3 +113,10 @@ def test_the_fast_convolution_is_laxs(side, stride):
 def test_the_held_out_patients_are_unseen():
     seen, unseen = ({row.tobytes() for row in inputs} for inputs, _ in data.diabetes())
     assert [len(seen | unseen), len(unseen)] == [442, 100]
+
+
+def test_the_pretrained_llama_continues_a_sequence():
+    used, (row,) = pretrained.tokenize(pretrained.SMOLLM2, ["Monday, Tuesday, Wednesday, Thursday"])
+    weights = jax.tree.map(jnp.asarray, pretrained.load(pretrained.SMOLLM2, ""))
+    logits = networks.llama(weights, used[row][None, :-1], head_width=64, base=100_000)
+    assert logits[0, -1].argmax() == used[row[-1]]
