@@ -28,6 +28,7 @@ def long_run() -> tasks.Task:
 RUNS = {
     "DistilGPT2": (pretrained.distilgpt2, [3e-5, 1e-4, 3e-4]),
     "SmolLM2": (pretrained.smollm2, [3e-5, 1e-4, 3e-4]),
+    "Pythia-160M": (pretrained.pythia_160m, [3e-6, 1e-5, 3e-5]),
     "20,000 steps": (long_run, [1e-3, 3e-3, 1e-2]),
 }
 

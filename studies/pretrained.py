@@ -18,6 +18,7 @@ from studies.tasks import Task, cross_entropy
 MINILM = "sentence-transformers/all-MiniLM-L6-v2"
 E5 = "intfloat/e5-small-v2"
 PYTHIA = "EleutherAI/pythia-14m"
+PYTHIA_160M = "EleutherAI/pythia-160m"
 DISTILGPT2 = "distilbert/distilgpt2"
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M"
 RESNET = "timm/resnet18.a1_in1k"
@@ -110,6 +111,11 @@ def distilgpt2() -> Task:
 
 def smollm2() -> Task:
     return _whole(SMOLLM2, "", functools.partial(networks.llama, head_width=64, base=100_000))
+
+
+def pythia_160m() -> Task:
+    no_buffers = r"(?!.*\.attention\.(bias|masked_bias|rotary_emb))"
+    return _whole(PYTHIA_160M, no_buffers, functools.partial(networks.neox, heads=12))
 
 
 def with_lora(task: Task) -> Task:

@@ -46,7 +46,7 @@ def each_unit(reductions: Reductions) -> Scope:
 
 
 class _UnitView(View):
-    routing: "UnitRouting"
+    routing: "_UnitRouting"
     scales_whole = False
 
     def __init__(self, spans: Reductions, options: Options, grads: Measured, params: Any, _: Any):
@@ -54,16 +54,16 @@ class _UnitView(View):
         self.reductions, self.idle = spans(plan), not plan.groups
         super().__init__(options, plan, grads, params)
 
-    def route(self) -> "UnitRouting":
+    def route(self) -> "_UnitRouting":
         self.weights = [] if self.idle else self.plan.take_params(self.params, self.leaves)
         groups, arrays = GroupRouting.of(self.plan), (*self.leaves, *self.weights)
         if self.plan.mesh_axes or any(map(mesh.is_on_mesh, arrays)):
-            return UnitRouting(self.reductions, groups, None)
+            return _UnitRouting(self.reductions, groups, None)
         shapes = (
             tuple(1 if axis in over.axes else n for axis, n in enumerate(x.shape))
             for x, over in zip(self.leaves, self.reductions, strict=True)
         )
-        return UnitRouting(self.reductions, groups, _Table(groups, tuple(shapes)))
+        return _UnitRouting(self.reductions, groups, _Table(groups, tuple(shapes)))
 
     def measure(self, grads: Measured) -> list[Norm]:
         if self.idle:
@@ -91,7 +91,7 @@ class _UnitView(View):
 
 
 @functools.partial(jax.jit, static_argnums=(1, 2))
-def _norms(sums: list[Any], units: "UnitRouting", form: Form) -> tuple[list[Norm], Any]:
+def _norms(sums: list[Any], units: "_UnitRouting", form: Form) -> tuple[list[Norm], Any]:
     """And for L2, which a guard needs too, the sums of each layer."""
     routing, by_layer = units.to_groups, None
     if form.p == 2:
@@ -100,7 +100,7 @@ def _norms(sums: list[Any], units: "UnitRouting", form: Form) -> tuple[list[Norm
 
 
 @functools.partial(jax.jit, static_argnums=(1, 2, 3))
-def _summarize(verdicts: list[Verdict], units: "UnitRouting", p: float, zeroed: bool) -> Outcome:
+def _summarize(verdicts: list[Verdict], units: "_UnitRouting", p: float, zeroed: bool) -> Outcome:
     """Units that were `zeroed` are left out of their group's figures, unless all were."""
     routing, is_unit = units.to_groups, True if units.filled is None else units.filled
     norms, counts = [], []
@@ -120,7 +120,7 @@ def _summarize(verdicts: list[Verdict], units: "UnitRouting", p: float, zeroed: 
 
 
 @dataclasses.dataclass(frozen=True)
-class UnitRouting:
+class _UnitRouting:
     """No unit spans two parts, so the batches are the parts: in one table, or as they are."""
 
     reductions: tuple[Reduction, ...]
