@@ -114,7 +114,7 @@ def brake(
         share: The share of the first loss that a step may put at risk, between 0 and 1. Once the
             run has gained more than a tenth of that loss, it may risk more in proportion.
         typical_loss: In place of `value`: about the untrained model's loss.
-        stacked: The nodes whose leaves hold scanned layers. As one leaf, a stack has a higher risk.
+        stacked: The nodes whose leaves hold scanned layers. Otherwise a stack counts as one layer.
         exclude: Leaves that are neither counted nor slowed.
 
     Examples:
