@@ -83,6 +83,7 @@ class StepInfo(NamedTuple):
     dropped: jax.Array  # Whether the accumulator refused this micro-batch.
     skipped: jax.Array  # Whether a step was due, and was not taken.
     update_nonfinite: jax.Array  # Whether the optimizer made a NaN or Inf of a finite gradient.
+    restarted: jax.Array  # Whether this step showed the first gradients to have been wild.
     rewound: jax.Array  # By how many calls the run went back.
     grad_norm: jax.Array  # Of this call's gradient. It is finite if and only if that was.
     norm_before_clip: jax.Array  # This and the next are of the step's, as the clipper measures it.
@@ -92,7 +93,7 @@ class StepInfo(NamedTuple):
 
     @classmethod
     def blank(cls) -> StepInfo:
-        flags = zeros(bool, "stepped", "dropped", "skipped", "update_nonfinite")
+        flags = zeros(bool, "stepped", "dropped", "skipped", "update_nonfinite", "restarted")
         fields = zeros(float, *cls._fields) | flags | zeros(jnp.int32, "rewound")
         return cls(**fields)
 

@@ -82,7 +82,8 @@ class Rewind:
         bad = ~batch.skip_requested & (info.dropped | info.skipped | (old.moved & is_high))
         # A sound micro-batch after a skipped step is neither good nor bad.
         good = ~batch.skip_requested & ~bad & (guard.consecutive_skips == 0)
-        keep = good & info.stepped & self._is_due(old, guard)
+        # Going back must not revive the wild gradients that a restart has taken out.
+        keep = good & info.stepped & (self._is_due(old, guard) | info.restarted)
 
         snapshots = count_if(old.snapshots, keep)
         # The first step after going back shows the snapshot's loss on the present data.
@@ -112,7 +113,7 @@ class Rewind:
         norm, kept = as_float(guard.last_norm), as_float(state.kept_norm)
         age = self._intervals(state)
         calm = (kept == 0) | (norm * _CALM**-age <= kept)
-        # The first one must not bring back a wild first gradient, which `stabilize` takes out.
+        # A wild first batch must not set the bar for the later norms.
         began_wild = (guard.steps_seen <= restart.EARLY) & (restart.WILD * norm < kept)
         return (state.snapshots == 0) | began_wild | ((age >= 1) & calm)
 

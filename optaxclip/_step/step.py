@@ -134,6 +134,7 @@ class Step:
         if self.restart:
             is_due = self.restart.is_due(state.clip_state, clipped.clip_state)
             opt_state = self.restart.apply(opt_state, grads, params, is_due, state.clip_state.calls)
+            state = state.with_info(restarted=is_due)
         extra = {key: value for key, value in batch.extra.items() if key != "loss_scale"}
         updates, opt_state = self.optimizer.update(grads, opt_state, params, **extra)
         state = state._replace(opt_state=opt_state, clip_state=clipped.clip_state)

@@ -178,7 +178,8 @@ class Stabilized:
         failed = guard.dropped or (guard.closed and guard.refused) or rose
         if not excused and (failed or not guard.refused):
             r.judge(not failed, high, stepped)
-            if keep := stepped and not failed and r.wants(guard.norm, self.windows <= 5):
+            is_due = stepped and (self.restarted or r.wants(guard.norm, self.windows <= 5))
+            if keep := is_due and not failed:
                 r.snapshot = {"weights": weights, "momentum": self.momentum, "norm": guard.norm}
                 r.age = 0
             if keep or (stepped and not r.moved):
@@ -194,7 +195,8 @@ class Stabilized:
             return seen and seen[0] > 10 ** max(len(seen) / 5, 1) * median(seen)
 
         self.seen.append(self.guard.norm)
-        if len(self.seen) <= 50 and is_wild(self.seen) and not is_wild(self.seen[:-1]):
+        self.restarted = len(self.seen) <= 50 and is_wild(self.seen) and not is_wild(self.seen[:-1])
+        if self.restarted:
             self.momentum = 0
         self.momentum = 0.5 * self.momentum + grads
         update = -rate * self.momentum

@@ -260,8 +260,9 @@ def test_a_loss_that_blows_up_but_stays_finite_goes_back():
     assert bowl(params) < 1e-6
 
 
-def test_going_back_does_not_revive_a_wild_first_gradient():
-    scales = np.where(np.arange(N) == 0, 1e6, 1)
+@pytest.mark.parametrize("count", [1, 3, 6])
+def test_going_back_does_not_revive_wild_first_gradients(count):
+    scales = np.where(np.arange(N) < count, 1e6, 1)
     *_, records = train(STABLE, bowl, START, scales, rewind=at(N, 20))
     assert abs(records["updates"]["w"][-1]).min() > 0.003
 
