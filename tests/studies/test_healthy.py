@@ -26,7 +26,7 @@ def test_stabilize_keeps_codes_out_in_every_seed():
 
 
 def test_stabilize_does_not_harm_ppo():
-    """Its runs are chaotic: another CPU's rounding moves the mean of 24 seeds by a third."""
+    """Its runs are chaotic: the mean of 24 seeds varies by a third."""
     runs = (healthy.on_problem("PPO", method) for method in ("stabilize", trials.BARE))
     ours, bare = (trials.scores(x, 240, SAVED["PPO", "stabilize"]["rate"]).mean() for x in runs)
     assert ours <= 1.25 * bare
