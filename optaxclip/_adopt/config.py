@@ -52,8 +52,8 @@ def from_config(
             under the key `clipper`.
         framework: Whose file `config` is: `"huggingface"`, `"deepspeed"`, `"maxtext"`,
             `"lightning"`, `"composer"`, `"mmengine"` or `"keras"`. Its keys for clipping and
-            accumulation are found where it keeps them, and all others are ignored. A limit that is
-            absent, 0 or None means what it means there.
+            accumulation are found where it keeps them. A limit that is absent, 0 or None means what
+            it means there. A file that may inherit them, or that sets them elsewhere, is an error.
 
     Examples:
         >>> tx = oc.from_config({"algorithm": "ZClip", "warmup": "50", "max_norm": "inf"})

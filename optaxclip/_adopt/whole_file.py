@@ -2,19 +2,20 @@
 
 import contextlib
 import difflib
-import functools
 import re
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
+from optaxclip._adopt import elsewhere
+from optaxclip._adopt.elsewhere import Section
 from optaxclip._settings import foreign, values
 from optaxclip._settings.foreign import FRAMEWORKS, Framework
 
-# Values are fetched only when needed: OmegaConf raises for one that it cannot resolve.
-Section = dict[str, Callable[[], Any]]
 _MOST_SEARCHED = 2000  # Keys, for a misplaced limit. YAML aliases can make a file endless.
 _NEAR_MISS = 0.92  # Two swapped letters in `max_grad_norm`, and no less alike.
+_SKIPS = "skip_step_on_spikes"
+_SKIPPING = {_SKIPS: False, "skip_step_interval": 128, "skip_step_scaling_factor": 6}
 
 
 def settings(config: Any, name: str) -> dict[str, Any]:
@@ -22,17 +23,21 @@ def settings(config: Any, name: str) -> dict[str, Any]:
     if (framework := FRAMEWORKS.get(name := re.sub("[ _]", "", values.word(name)))) is None:
         raise ValueError(f"Unknown `framework` {name!r}. Use one of: {', '.join(FRAMEWORKS)}.")
     outer = whole = _section(config, "config")
+    sections = [whole]
     for key in framework.around:
         given = outer[key]() if key in outer else None
         is_a_name = isinstance(given, str) and given.isidentifier()  # As in `optimizer: adam`.
         outer = outer if is_a_name else _enter(outer, key)
+        sections.append(outer)
+    elsewhere.refuse_inherited(name, whole, _unset(outer, framework))
     options = _clipping(outer, framework) | _take(outer, framework.accumulation)
-    _warn_of_ignored(whole, outer, framework)
     if name == "deepspeed" and options.get(framework.accumulation) is None:
         _require_one_batch(outer)
     if name == "maxtext":
         options |= _skipping(outer)
     options = foreign.translate(options, exact=True)
+    elsewhere.refuse_unread(name, sections, options)
+    _warn_of_ignored(whole, outer, framework)
     return options if options.keys() & foreign.OUR_LIMITS else {"algorithm": "off", **options}
 
 
@@ -42,8 +47,7 @@ def _section(value: Any, key: str) -> Section:
             f"`{key}` must be a mapping, as yaml.safe_load or json.load gives for the file; "
             f"got a {type(value).__name__}."
         )
-    # The table spells "no such key" as an empty one, which a `device_map` can hold.
-    return {values.word(x): functools.partial(value.__getitem__, x) for x in value if x != ""}
+    return elsewhere.children(value)
 
 
 def _enter(outer: Section, key: str) -> Section:
@@ -56,6 +60,26 @@ def _enter(outer: Section, key: str) -> Section:
 
 def _take(section: Section, *keys: str) -> dict[str, Any]:
     return values.keys(values.bounded({x: section[x]() for x in keys if x in section}), "config")
+
+
+def _unset(outer: Section, framework: Framework) -> set[str]:
+    """The keys that a parent could give. Sections are merged with the parent's, key by key."""
+    inner = _enter(outer, framework.section)
+    needed = {framework.section} if framework.section else {*framework.limits}
+    if inner:  # A section that is null is off, whatever the parent's holds.
+        needed.add(framework.chooser)
+    if framework is FRAMEWORKS["maxtext"]:
+        needed.update(_SKIPPING if _is_on(outer, _SKIPS) else [_SKIPS])
+    if framework is FRAMEWORKS["mmengine"]:
+        if _is_on(outer, "_delete_"):  # It replaces the parent's section.
+            return set()
+        if inner and inner is not outer and not _is_on(inner, "_delete_"):
+            needed.update([] if "clip_value" in inner else ["max_norm", "norm_type"])
+    return {*needed, framework.accumulation} - {"", *outer, *inner}
+
+
+def _is_on(section: Section, key: str) -> bool:
+    return values.switch(_take(section, key).get(key), key)
 
 
 def _clipping(outer: Section, framework: Framework) -> dict[str, Any]:
@@ -111,9 +135,8 @@ def _require_one_batch(outer: Section) -> None:
 
 def _skipping(outer: Section) -> dict[str, Any]:
     """MaxText's rule for spikes is `skip_sigma`."""
-    given = {"skip_step_on_spikes": False, "skip_step_interval": 128, "skip_step_scaling_factor": 6}
-    given |= _take(outer, *given)
-    if not values.switch(given["skip_step_on_spikes"], "skip_step_on_spikes"):
+    given = _SKIPPING | _take(outer, *_SKIPPING)
+    if not _is_on(outer, _SKIPS):
         return {}
     if values.number(given["skip_step_interval"], "skip_step_interval") != 128:
         raise ValueError(

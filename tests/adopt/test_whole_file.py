@@ -169,7 +169,7 @@ def test_maxtexts_skipping_is_off(off):
         ("lightning", "{a: &a {b: *a}, run: {pl: {gradient_clip_val: 2}}}", "run.pl.grad", OFF),
         ("lightning", "{gradient_clip_val: 2, trainer: {devices: 1}}", "gradient_clip_val", OFF),
         ("lightning", "trainer: {gradient_clip_value: 2}", "trainer.gradient_clip_value", OFF),
-        ("mmengine", "optim_wrapper: {g: {clip_grad: {max_norm: 2}}}", "optim_wrapper.g.", OFF),
+        ("mmengine", "train: {clip_grad: {max_norm: 2}}", "train.clip_grad", OFF),
         ("keras", "mine: {config: {clipnorm: 1}}", "mine.config.clipnorm", OFF),
     ],
 )
@@ -202,6 +202,7 @@ def test_only_the_keys_that_are_read_are_limited_in_size():
         ("maxtext", "{skip_step_on_spikes: true, skip_step_interval: 64}", "must be 128"),
         ("maxtext", "skip_step_on_spikes: often", "must be true or false"),
         ("lightning", "trainer: trainer.yaml", "`trainer` must be a mapping"),
+        ("composer", "algorithms: [gradient_clipping]", "`algorithms` must be a mapping.* list"),
         ("composer", "gradient_clipping: {clipping_type: norm}", "needs .*'clipping_threshold'"),
         ("composer", "gradient_clipping: {clipping_threshold: -1}", "must be zero or more"),
         ("mmengine", "optim_wrapper: {clip_grad: {maxnorm: 1}}", "`clip_grad` needs .*'max_norm'"),
