@@ -26,7 +26,7 @@ from optaxclip._step.cap import TighteningState
 from optaxclip._step.monitor import CALL_NUMBERS, monitor
 from optaxclip._step.state import StepState, encode_names
 from optaxclip._step.wrappers import brake, skip_bad_steps
-from optaxclip._stored.kinds import ACCUMULATOR, KINDS
+from optaxclip._stored.kinds import ACCUMULATOR, KINDS, is_injector
 from optaxclip._tree.paths import children, natural_order
 
 _STAGES = StepState._fields  # In the order in which a chain would hold them.
@@ -103,7 +103,7 @@ def _read(tree: Any, where: str, start: int, lifted: Lifted) -> list[Node]:
     node = Node(where, tree, fields=fields)
     kind = next((kind for kind in KINDS.values() if kind.marker in fields), None)
     holds_ours = sum(map(len, lifted.values())) > before
-    if not kind and not ("hyperparams" in level and _is_for_clipping(node, holds_ours)):
+    if not kind and not (is_injector(level) and _is_for_clipping(node, holds_ours)):
         return [node]
     inner = fields.pop((kind.wraps or "") if kind else "inner_state", [])
     for record in fields.get("hyperparams", ()):  # The others stay if this one becomes "auto".

@@ -8,9 +8,9 @@ import jax.numpy as jnp
 import numpy as np
 
 from optaxclip._report.parts import is_at_hand
-from optaxclip._stored.kinds import KINDS
+from optaxclip._stored.kinds import KINDS, is_injector
 from optaxclip._tree.floats import is_inexact
-from optaxclip._tree.paths import Path, flatten, is_hole, natural_order, show
+from optaxclip._tree.paths import Path, children, flatten, is_hole, natural_order, show
 
 # What Optax calls them. Anything inside a guard or an `opt_state` counts as a moment too.
 _MOMENTS = {"mu", "nu", "trace", "ema", "v", "v_row", "v_col", "sum_of_squares", "e_g", "e_x"}
@@ -49,10 +49,13 @@ def inspect(tree: Any, groups: set[str]) -> Arrays:
 
 def _floats(tree: Any, above: Path) -> Iterator[tuple[Path, Any]]:
     """Those that are not the figures of our own states, or hyperparameters."""
-    for path, node in flatten(tree, lambda x: is_hole(x) or type(x) in KINDS):
+    for path, node in flatten(tree, lambda x: is_hole(x) or type(x) in KINDS or is_injector(x)):
         if (kind := KINDS.get(type(node))) and kind.wraps:
             yield from _floats(getattr(node, kind.wraps, None), (*above, *path, kind.wraps))
-        elif is_inexact(node) and "hyperparams" not in path:
+        elif is_injector(node):
+            inner = dict(children(node)).get(("inner_state",))
+            yield from _floats(inner, (*above, *path, "inner_state"))
+        elif is_inexact(node):
             yield (*above, *path), node
 
 

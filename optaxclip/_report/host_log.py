@@ -17,6 +17,7 @@ from optaxclip._compat import xla
 from optaxclip._report import parts
 from optaxclip._report.metrics import PEAK, figures, read, spell
 from optaxclip._report.report import Case
+from optaxclip._step.keywords import with_keywords
 from optaxclip._stored.kinds import LoggingState
 from optaxclip._tree import checks, floats
 
@@ -53,7 +54,7 @@ def with_logging(
     if log is not None and not callable(log):
         raise TypeError(f"`log` must be a function of (step, metrics), or None; got {log!r}.")
     period = checks.count(every, "every", 1)
-    inner, printer = optax.with_extra_args_support(tx), _Printer()
+    inner, printer = with_keywords(tx), _Printer()
 
     def on_host(calls: Any, states: Any) -> np.bool_:
         step = int(np.asarray(calls).max())

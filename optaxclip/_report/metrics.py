@@ -33,7 +33,7 @@ FIELDS: dict[Role, tuple[str, ...]] = {
     ),
     "monitor": ("norm", "ratio"),
     "brake": ("factor", "risk", "active"),
-    "rewind": ("pace", "count", "stuck"),
+    "rewind": ("pace", "count", "stuck", "missed"),
 }
 _ALL_FIELDS = list(dict.fromkeys(field for fields in FIELDS.values() for field in fields))
 _IN_STATES = [field for field in _ALL_FIELDS if field != PEAK]

@@ -61,7 +61,9 @@ def choose(history: History) -> list[Panel]:
 def marks(history: History, findings: Sequence[Any]) -> list[Mark]:
     """What goes across all panels: each rewind, and each finding of a report that has a call."""
     counts = [history.series(x, "count") for x in history.readings if x.role == "rewind"]
-    rose = [_rose(count).any(axis=(0, 1)) for count in counts if count is not None]
+    # A rewind that proves to have missed is taken off the count again.
+    kept = [np.fmin.accumulate(x[..., ::-1], -1)[..., ::-1] for x in counts if x is not None]
+    rose = [_rose(count).any(axis=(0, 1)) for count in kept]
     found = [Mark(step, "rewind") for own in rose for step in history.steps[own]]
     for x in findings:
         if x.call is not None and x.call <= history.steps[-1] and not (rose and x.kind == "rewind"):

@@ -123,7 +123,7 @@ class Accumulator:
                 raise ValueError(
                     f"`accumulate` needs gradients shaped like the parameters, but {show(path)} is "
                     f"{given.get(path, 'missing')} in `updates` and {shape} in the state. "
-                    "Put clip_per_example or optax.lookahead outside with_clipping."
+                    "Put clip_per_example outside with_clipping."
                 )
         watched = {leaf.path for leaf in batch.plan.chosen}
         floats = dict(inexact_shapes(batch.params))

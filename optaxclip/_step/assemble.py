@@ -10,10 +10,12 @@ from jax.typing import ArrayLike
 from optaxclip._methods.median import clip_by_median
 from optaxclip._settings import by_name
 from optaxclip._step.accumulator import Every, choose_accumulator
+from optaxclip._step.adapter import adapted
 from optaxclip._step.brake import choose_brake
 from optaxclip._step.cap import choose_cap
 from optaxclip._step.clip import Clip
 from optaxclip._step.guard import choose_guard
+from optaxclip._step.keywords import with_keywords
 from optaxclip._step.monitor import choose_monitor
 from optaxclip._step.restart import Restart
 from optaxclip._step.rewind import choose_rewind
@@ -46,7 +48,8 @@ def with_clipping(
     brake. The optimizer never takes a step on a gradient that is not finite or whose square
     overflows.
 
-    `update` takes these keywords, which may be traced. Of them, the optimizer gets `value`.
+    `update` takes these keywords, which may be traced. The optimizer gets `value`, and any keyword
+    that is not listed here, if it takes them.
 
     - `value`: the unscaled loss. If it is not finite, the call is bad.
     - `loss_scale`: what the loss was multiplied by.
@@ -57,7 +60,8 @@ def with_clipping(
     The state's `opt_state` is the optimizer's own.
 
     Args:
-        optimizer: Any Optax optimizer.
+        optimizer: Any Optax optimizer. One that needs its steps whole, such as schedule-free, can
+            have neither the brake nor rewind.
         clipper: Any clipper, or what `from_config` takes, such as 1.0 for a global limit or None.
             With `accumulate`, chain `clip_per_example` in front instead.
         brake: Whether to shorten the steps when the learning rate is too high. With True, a step
@@ -71,7 +75,7 @@ def with_clipping(
         rewind: Whether to go back to earlier weights, at half the pace, after ten bad calls in a
             row. True takes a snapshot every 50 calls, and a number is another interval. That
             is one more copy of the weights and of the optimizer's state. `update` then needs
-            `params`. It reports under `rewind/`.
+            `params`, and the step must come last in any chain. It reports under `rewind/`.
         accumulate: How many good micro-batches to average for each step, or a schedule of that
             number. Updates in between are zero.
         weight_by: A keyword, such as `"tokens"`, by which `update` must be given the micro-batch's
@@ -108,11 +112,11 @@ def with_clipping(
         accumulator=choose_accumulator(accumulate, weight_by),
         clip=Clip(optax.with_extra_args_support(clipper), options),
         guard=choose_guard(name, skip_above, skip_sigma, skip_ratio),
-        optimizer=optax.with_extra_args_support(optimizer),
+        optimizer=with_keywords(optimizer),
         brake=choose_brake(brake, typical_loss),
         monitor=choose_monitor(monitor, specs=specs),
     )
-    return optax.GradientTransformationExtraArgs(step.init, step.update)
+    return adapted(step, optimizer)
 
 
 def stabilize(
@@ -147,8 +151,9 @@ def stabilize(
     `value=loss`: without the brake, a pretrained model is not safe from too high a rate.
 
     Args:
-        optimizer: Any Optax optimizer. For a schedule-free one or a line search, pass
-            `max_change=None`.
+        optimizer: Any Optax optimizer. One that needs its steps whole, such as schedule-free, SAM,
+            lookahead or a line search, gets no brake and no cap, and `init` raises if you ask for
+            either or for rewind. L-BFGS, line searches and DP-SGD get no clip.
         brake: `"auto"` brakes when there is a `value` or a `typical_loss`, unless `max_change` is
             None. True insists on one of the two, and so does a number: the share of the loss that
             a step may put at risk, in place of a tenth. False for no brake.
@@ -183,10 +188,11 @@ def stabilize(
         accumulator=choose_accumulator(accumulate, weight_by),
         clip=Clip(clip_by_median(spike_ratio, per=per, **layers), options),
         guard=choose_guard(name, skip_above, skip_sigma, skip_ratio),
-        restart=None if spike_ratio is None else Restart(optimizer, spike_ratio),
-        optimizer=optax.with_extra_args_support(optimizer),
+        restart=None if spike_ratio is None else Restart(spike_ratio),
+        optimizer=with_keywords(optimizer),
         brake=choose_brake(brake, typical_loss, by_default=max_change is not None),
         cap=choose_cap(max_change, exclude=exclude, **layers),
         monitor=choose_monitor(monitor, **layers),
     )
-    return optax.GradientTransformationExtraArgs(step.init, step.update)
+    unclipped = Clip(clip_by_median(None, per=per, **layers), options)
+    return adapted(step, optimizer, unclipped, choose_cap(None, exclude=exclude, **layers))

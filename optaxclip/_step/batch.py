@@ -2,10 +2,6 @@
 
 from __future__ import annotations
 
-import difflib
-import inspect
-import warnings
-from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import jax
@@ -85,6 +81,7 @@ class StepInfo(NamedTuple):
     update_nonfinite: jax.Array  # Whether the optimizer made a NaN or Inf of a finite gradient.
     restarted: jax.Array  # Whether this step showed the first gradients to have been wild.
     rewound: jax.Array  # By how many calls the run went back.
+    rewind_missed: jax.Array  # Whether this call showed that the latest rewind did not arrive.
     grad_norm: jax.Array  # Of this call's gradient. It is finite if and only if that was.
     norm_before_clip: jax.Array  # This and the next are of the step's, as the clipper measures it.
     norm_after_clip: jax.Array
@@ -93,7 +90,8 @@ class StepInfo(NamedTuple):
 
     @classmethod
     def blank(cls) -> StepInfo:
-        flags = zeros(bool, "stepped", "dropped", "skipped", "update_nonfinite", "restarted")
+        flags = zeros(bool, "stepped", "dropped", "skipped", "update_nonfinite")
+        flags |= zeros(bool, "restarted", "rewind_missed")
         fields = zeros(float, *cls._fields) | flags | zeros(jnp.int32, "rewound")
         return cls(**fields)
 
@@ -115,22 +113,3 @@ def read_batch(
     batch = batch._replace(weight=weight, force_skip=skip, skip_requested=skip | (weight == 0))
     rewind = rewinds and batch.flag(extra.pop("rewind", None), "rewind")
     return batch._replace(flush=batch.flag(extra.pop("flush", None), "flush"), rewind=rewind)
-
-
-def named_keywords(*transformations: Any) -> set[str]:
-    return {name for tx in transformations for name in inspect.signature(tx.update).parameters}
-
-
-def spell_checker(known: list[str], *inner: Any) -> Callable[[Mapping[str, Any]], None]:
-    """Warns, once, of a keyword that resembles one of `known` and that none of `inner` names."""
-    settled = {*known, "value_fn", *named_keywords(*inner)}
-
-    def check(extra: Mapping[str, Any]) -> None:
-        for given in extra.keys() - settled:
-            word = "value" if given == "loss" else given.lower()
-            for meant in difflib.get_close_matches(word, set(known) - extra.keys(), 1, 0.75):
-                settled.add(given)
-                message = f"The step does not read `{given}=`. Did you mean `{meant}=`?"
-                warnings.warn(message, stacklevel=3)
-
-    return check

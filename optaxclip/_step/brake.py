@@ -61,6 +61,10 @@ class Brake:
     typical_loss: ArrayLike | None
     insists: bool = True  # Whether a step without a loss is an error, or is only not braked.
 
+    @property
+    def is_asked_for(self) -> bool:
+        return self.insists or self.typical_loss is not None
+
     def applies(self, loss: jax.Array | None) -> bool:
         if (is_blind := loss is None and self.typical_loss is None) and self.insists:
             raise TypeError(
@@ -69,6 +73,16 @@ class Brake:
                 "loss. TrainState.apply_gradients passes no keywords on, unless you override it."
             )
         return not is_blind
+
+    def fits(self, grads: LayerNorms, updates: Plan) -> bool:
+        """Whether each gradient has an update of its shape, as those by example have not."""
+        given, made = ([(x.path, x.shape) for x in plan.chosen] for plan in (grads.layers, updates))
+        if given != made and self.is_asked_for:
+            raise ValueError(
+                "The brake needs an update in the shape of each gradient, and `optimizer` returns "
+                "others. Put whatever changes them, such as clip_per_example, outside the step."
+            )
+        return given == made
 
     def init(self) -> BrakeState:
         return BrakeState(

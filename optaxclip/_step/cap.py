@@ -38,6 +38,7 @@ class Cap:
 
     clipper: Clipper
     has_limit: bool
+    is_asked_for: bool = False  # Whether the user chose that limit.
 
     def apply(self, state: Any, updates: Measured, params: Any, is_braked: Any) -> Clipped:
         if params is None and self.has_limit:
@@ -61,7 +62,9 @@ def choose_cap(max_change: Any, **shared: Any) -> Cap:
     if not callable(max_change):
         checks.ratio(max_change, "max_change")
     rule = Rule(UpdateRatioState.zeros, _fixed)
-    return Cap(clipper(rule, options, scope, max_change=max_change), has_limit=True)
+    return Cap(
+        clipper(rule, options, scope, max_change=max_change), has_limit=True, is_asked_for=True
+    )
 
 
 def latest_norms(rule_state: Any) -> Any:

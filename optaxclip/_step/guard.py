@@ -2,7 +2,6 @@
 
 import dataclasses
 import math
-import warnings
 from typing import Any, NamedTuple
 
 import jax
@@ -14,9 +13,8 @@ from optaxclip._clip import clip_state, windows
 from optaxclip._clip.windows import Window
 from optaxclip._step.batch import Batch, StepInfo
 from optaxclip._tree import checks
-from optaxclip._tree.floats import as_float, cast_like, is_inexact, widest_real, zeros
+from optaxclip._tree.floats import as_float, cast_like, widest_real, zeros
 from optaxclip._tree.limits import Limit, OneLimit
-from optaxclip._tree.paths import flatten, show
 
 _NORMS_FOR_A_MEDIAN = 5
 
@@ -169,17 +167,3 @@ def square_overflows(norm: jax.Array, leaves: list[Any]) -> jax.Array:
     """
     largest = min((float(jnp.finfo(widest_real([x])).max) for x in leaves), default=math.inf)
     return ~(norm <= math.sqrt(largest))
-
-
-def warn_of_narrow_moments(opt_state: Any) -> None:
-    """A guard keeps that state in its dtypes. A first moment in bfloat16 is common and sound."""
-    for path, leaf in flatten(opt_state):
-        dtype = jnp.result_type(leaf) if is_inexact(leaf) else None
-        if dtype == jnp.float16 or (dtype == jnp.bfloat16 and "nu" in path):
-            warnings.warn(
-                f"The optimizer keeps {show(path)} in {dtype}, in which a moment overflows, "
-                "vanishes or stops moving. Keep the weights in float32, or make the state with "
-                "tx.init(optax.tree.cast(params, jnp.float32)).",
-                stacklevel=3,
-            )
-            return

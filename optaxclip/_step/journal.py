@@ -94,7 +94,14 @@ def note(state: JournalState, entry: Entry) -> JournalState:
     entry = lax.stop_gradient(entry)
     old = jax.tree.map(lambda x: jnp.where(entry.call == 0, jnp.zeros_like(x), x), state)
     new = old._replace(high_calls=clip_state.count_if(old.high_calls, entry.rises > _HIGH))
-    return cast_like(_follow(_add_event(new, entry), entry), state)
+    return cast_like(_follow(_add_event(_retract(new, entry.info), entry), entry), state)
+
+
+def _retract(state: JournalState, info: StepInfo) -> JournalState:
+    """A rewind that has missed is no event."""
+    latest = jnp.arange(EVENTS) == jnp.argmax(is_rewind := state.event_kinds == int(Event.REWIND))
+    kinds = jnp.where(info.rewind_missed & is_rewind & latest, 0, state.event_kinds)
+    return state._replace(event_kinds=kinds)
 
 
 def _add_event(state: JournalState, entry: Entry) -> JournalState:

@@ -2,14 +2,10 @@
 
 The first gradients have no median to be clipped by, and Adam's second moment would hold a wild one
 for thousands of steps. Only the next norms can show that they were wild. The optimizer then starts
-afresh, since only `init` knows which of its fields belong together.
-
-No random key goes back, nor a count beside one. Two steps that shared their noise would give away
-the difference of their gradients, which differential privacy must hide.
+afresh, since only `init` knows what its moments begin as. `fields.py` says what goes on regardless.
 """
 
 import dataclasses
-from collections.abc import Iterator
 from typing import Any
 
 import jax
@@ -23,10 +19,12 @@ from optaxclip._clip.clip_state import ClipState
 from optaxclip._clip.windows import Window
 from optaxclip._compat import xla
 from optaxclip._methods.median import recent_norms
+from optaxclip._step import fields
 from optaxclip._step.conditional import select
+from optaxclip._step.state import StepState
 from optaxclip._tree import mesh
 from optaxclip._tree.floats import as_float, cast_like, is_inexact
-from optaxclip._tree.paths import Path, children, flatten, is_hole
+from optaxclip._tree.paths import flatten, is_hole, is_within
 
 WILD = 10  # Times the median. A smaller first gradient does Adam little harm.
 EARLY = 5  # Steps. Later, a fall may be progress, so it must be that much more for each so many.
@@ -36,7 +34,6 @@ EARLY = 5  # Steps. Later, a fall may be progress, so it must be that much more 
 class Restart:
     """It keeps no state, and reads the history of the step's `clip_by_median(ratio)`."""
 
-    optimizer: optax.GradientTransformation
     ratio: ArrayLike
 
     def is_due(self, before: ClipState, after: ClipState) -> jax.Array:
@@ -53,29 +50,32 @@ class Restart:
         holds_first = was.filled < was.recent.shape[1]
         return (is_wild(now) & ~is_wild(was) & holds_first).any()
 
-    def apply(self, opt_state: Any, grads: Any, params: Any, when: jax.Array, steps: Any) -> Any:
-        """`opt_state`, or the optimizer's first state if `when`.
+    def apply(
+        self, optimizer: Any, state: StepState, grads: Any, params: Any, when: jax.Array
+    ) -> optax.OptState:
+        """The optimizer's state, with its first moments if `when`.
 
-        An optimizer that has counted more than the clipper's `steps` came from a running job, and
-        keeps its state. So does one whose `init` cannot be traced, and so do injected
-        hyperparameters, which the user may have set.
+        An optimizer that has counted more steps than the clipper came from a running job, and
+        keeps its state. So does one whose `init` cannot be traced.
         """
+        opt_state, steps = state.opt_state, state.clip_state.calls
         try:
-            first = dict(flatten(self.optimizer.init(_weights(grads, params))))
+            first = dict(flatten(optimizer.init(_weights(grads, params))))
         except (AttributeError, TypeError, ValueError):  # It reads what a tracer lacks.
             return opt_state
         leaves, structure = jax.tree.flatten(opt_state, is_hole)
-        known, stay = set(_known_fields(opt_state)), set(beside_keys(opt_state))
+        lasting, counts = fields.lasting(opt_state), fields.beside_moments(opt_state)
+        pending = fields.open_windows(opt_state)
         fresh, conditions = {}, [when]
         for position, (path, old) in enumerate(flatten(opt_state)):
             new: Any = first.get(path)
-            is_alike = not (is_hole(old) or is_hole(new)) and np.shape(new) == np.shape(old)
-            if not is_alike or "hyperparams" in path:
+            if is_hole(old) or is_hole(new) or np.shape(new) != np.shape(old):
                 continue
             new = jnp.asarray(cast_like(new, old))
             if new.ndim == 0 and jnp.issubdtype(new.dtype, jnp.signedinteger):
                 conditions.append(old - new <= steps)
-            if (is_inexact(new) or path in known) and path not in stay:
+            is_moment = (is_inexact(new) or path in counts) and not is_within(path, lasting)
+            if is_moment or is_within(path, pending):
                 fresh[position] = new
         when = xla.settled(jnp.array(conditions).all())
         for position, new in fresh.items():
@@ -83,28 +83,6 @@ class Restart:
             chosen = select(when, mesh.sharded_like(mesh.not_reduced(new), old), old)
             leaves[position] = mesh.reduced_like(chosen, leaves[position])
         return jax.tree.unflatten(structure, leaves)
-
-
-def beside_keys(node: Any, path: Path = ()) -> Iterator[Path]:
-    """The scalars of any record that holds a random key, since they may be folded into it."""
-    level = [(path + key, child) for key, child in children(node) if key]
-    if any(hasattr(x, "dtype") and _is_key(x) for _, x in level):
-        yield from (path + key for key, x in flatten(node) if not np.ndim(x) or _is_key(x))
-    else:
-        yield from (found for key, child in level for found in beside_keys(child, key))
-
-
-def _known_fields(node: Any, path: Path = ()) -> Iterator[Path]:
-    """Those of Optax's states and ours. An integer anywhere else may be a seed."""
-    for key, child in children(node):
-        if key and type(node).__module__.partition(".")[0] in ("optax", "optaxclip"):
-            yield path + key
-        yield from _known_fields(child, path + key) if key else ()
-
-
-def _is_key(leaf: Any) -> bool:
-    is_raw = leaf.dtype == jnp.uint32 and leaf.ndim > 0
-    return is_raw or jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key)
 
 
 def _weights(grads: Any, params: Any) -> Any:

@@ -39,7 +39,8 @@ class Rewind:
     every: Any  # The calls between snapshots.
 
     def init(self, params: Any, opt_state: Any) -> RewindState:
-        fields = zeros(jnp.int32, *RewindState._fields) | zeros(bool, "moved", "on_trial", "far")
+        fields = zeros(jnp.int32, *RewindState._fields)
+        fields |= zeros(bool, "moved", "on_trial", "tried_twice", "missed")
         fields |= zeros(float, "drag", "kept_norm", "largest_loss")
         return RewindState(**fields)._replace(snapshot=snapshot.blank(params, opt_state))
 
@@ -47,38 +48,45 @@ class Rewind:
         """Before the step: if it is time to go back, restores the optimizer and skips this call.
 
         A call is also skipped if a moment is not finite, or if the loss has stayed far too high.
+
+        Going back is an update, which rounds off if it is long, and which the caller may change.
+        So the next call sends it again unless the weights have arrived, and the one after gives up.
         """
         old = cast(RewindState, state.rewind_state)
         asked, stuck = batch.rewind, old.bad_calls >= old.patience()
         begins = old.moved & (asked | (stuck & (2 * old.drag < _MOST_DRAG)))
         opt_state = snapshot.restored(old.snapshot, state.opt_state, begins)
 
-        looks = begins | (old.snapshots == 0) | (self._intervals(old) >= 1)
-        flaws = snapshot.check(old.snapshot, batch.plan, _weights(batch), opt_state, looks)
-        nonfinite, far = (batch.flag(x, "rewind") for x in flaws)
-        back, has_risen = begins | old.far, old.moved & _is_high(old, batch)
+        looks = old.on_trial | (old.snapshots == 0) | (self._intervals(old) >= 1)
+        flaws = snapshot.check(old.snapshot, batch.plan, _weights(old, batch), opt_state, looks)
+        nonfinite, is_away = (batch.flag(x, "rewind") for x in flaws)
+        is_late = old.on_trial & ~old.moved & is_away
+        again, missed = is_late & ~old.tried_twice, is_late & old.tried_twice
+        back, has_risen = begins | again, old.moved & _is_high(old, batch)
         batch = batch._replace(
             rewind=back,
             skip_requested=batch.skip_requested | asked | back,
             force_skip=batch.force_skip | asked | back | nonfinite | (stuck & has_risen),
         )
         new = old._replace(
-            rewinds=count_if(old.rewinds, begins),
+            rewinds=count_if(old.rewinds, begins) - missed.astype(old.rewinds.dtype),
             drag=jnp.where(begins, jnp.minimum(2 * old.drag + 1, _MOST_DRAG), old.drag),
             left_call=jnp.where(begins, old.watched_calls, old.left_call),
             resumed_call=jnp.where(begins, old.kept_call, old.resumed_call),
             moved=old.moved & ~begins,
-            on_trial=old.on_trial | begins,
-            far=far & begins,
+            on_trial=(old.on_trial & ~missed) | begins,
+            tried_twice=(old.tried_twice & ~begins) | again,
+            missed=(old.missed & ~begins) | missed,
             kept_age=jnp.where(begins, 0, old.kept_age),
         )
-        state = state.with_info(rewound=jnp.where(begins, old.watched_calls - old.kept_call, 0))
+        rewound = jnp.where(begins, old.watched_calls - old.kept_call, 0)
+        state = state.with_info(rewound=rewound, rewind_missed=missed)
         return state._replace(opt_state=opt_state, rewind_state=new), batch
 
     def finish(self, state: StepState, batch: Batch, updates: Any) -> tuple[Any, StepState]:
         """After the step: judges the call, takes a snapshot if one is due, and sets the pace."""
         old, guard, info = cast(RewindState, state.rewind_state), state.guard_state, state.last
-        is_high, plan, weights = _is_high(old, batch), batch.plan, _weights(batch)
+        is_high, plan, weights = _is_high(old, batch), batch.plan, _weights(old, batch)
         bad = ~batch.skip_requested & (info.dropped | info.skipped | (old.moved & is_high))
         # A sound micro-batch after a skipped step is neither good nor bad.
         good = ~batch.skip_requested & ~bad & (guard.consecutive_skips == 0)
@@ -137,10 +145,11 @@ def zero_if_nonfinite(updates: Any, plan: Plan) -> tuple[Any, jax.Array]:
     return plan.put(updates, [jnp.where(nonfinite, 0, x) for x in plan.take(updates)]), nonfinite
 
 
-def _weights(batch: Batch) -> list[jax.Array]:
+def _weights(state: RewindState, batch: Batch) -> list[jax.Array]:
+    """They have the snapshot's shapes, which gradients by example do not."""
     if batch.params is None:
         raise ValueError("`rewind` copies the weights, so call update(grads, state, params).")
-    return batch.plan.take_params(batch.params, batch.plan.take(batch.grads.given))
+    return batch.plan.take_params(batch.params, snapshot.weights(state.snapshot, batch.plan))
 
 
 def _is_high(state: RewindState, batch: Batch) -> jax.Array:

@@ -40,11 +40,6 @@ def risk_of(grads: LayerNorms, updates: Measured, plan: Plan) -> jax.Array:
     the second: the gradient is in a few tokens' rows or a few channels, but Adam moves them all.
     """
     layers = grads.layers
-    if [leaf.path for leaf in plan.chosen] != [leaf.path for leaf in layers.chosen]:
-        raise ValueError(
-            "The brake needs an update for each gradient, but `optimizer` returns another "
-            "tree. Put optax.lookahead, or whatever changes the tree, outside the step."
-        )
     lengths = LayerNorms.of(updates, plan, grads.stacks).norms
     if large := [i for i in layers.groups if math.prod(layers.leaves[i].layer_shape) >= _LARGE]:
         # The norms also stand in for a sum that has overflowed.

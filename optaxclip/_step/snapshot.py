@@ -9,17 +9,17 @@ from optaxclip._clip import clip_state
 from optaxclip._clip.clip_state import ClipState
 from optaxclip._clip.windows import Window
 from optaxclip._compat import versions, xla
+from optaxclip._step import fields
 from optaxclip._step.batch import StepInfo
 from optaxclip._step.conditional import run_if
 from optaxclip._step.journal import JournalState
 from optaxclip._step.monitor import MonitorState
-from optaxclip._step.restart import beside_keys
 from optaxclip._tree import mesh
 from optaxclip._tree.floats import cast_like, is_inexact, widen
-from optaxclip._tree.paths import Path, flatten, is_hole, map_nodes, show
+from optaxclip._tree.paths import Path, flatten, is_hole, is_within, map_nodes, show
 from optaxclip._tree.plan import Plan
 
-_FAR = 16  # Times a leaf's largest weight. One update from nearer errs by a millionth of that.
+_NEAR = 1e-6  # A leaf has arrived if it is off by this share of the snapshot's, in the 1-norm.
 _OURS = ClipState | JournalState | MonitorState | StepInfo | Window
 PATIENCE = 10  # Bad calls in a row. Stray NaNs in a tenth of the batches would soon make five.
 _MARGIN = 3  # The patience is this much more than the longest stretch that the run has survived.
@@ -35,7 +35,7 @@ class Snapshot(NamedTuple):
 class RewindState(NamedTuple):
     """Every field starts at zero."""
 
-    rewinds: jax.Array
+    rewinds: jax.Array  # One that proves to have missed is taken off again.
     drag: jax.Array  # The pace is 1 / (1 + drag).
     watched_calls: jax.Array
     left_call: jax.Array  # The latest rewind went back from this call,
@@ -44,13 +44,14 @@ class RewindState(NamedTuple):
     longest_stretch: jax.Array  # Of bad calls that the run came through.
     moved: jax.Array  # Whether there is a snapshot, and a step has been taken from it.
     on_trial: jax.Array  # Whether it went back, and the next call will show who was to blame.
-    far: jax.Array  # Whether it went back from so far that a second update must finish that.
+    tried_twice: jax.Array  # Whether the latest rewind took a second update.
     snapshots: jax.Array  # How many have been taken.
     kept_call: jax.Array  # This and the next two are of the present snapshot.
     kept_age: jax.Array  # In good calls.
     kept_norm: jax.Array  # The gradient's.
     largest_loss: jax.Array  # In size, at any snapshot.
     snapshot: Any  # A `Snapshot`.
+    missed: Any = None  # Whether the weights did not arrive even so. A pickle of format 1 lacks it.
 
     @property
     def pace(self) -> jax.Array:
@@ -64,8 +65,8 @@ class RewindState(NamedTuple):
         return self.bad_calls > self.patience(xp)
 
     def metrics(self, xp: Any) -> dict[str, Any]:
-        stuck = self.is_stuck(xp).astype(xp.int32)
-        return {"count": self.rewinds, "pace": self.pace, "stuck": stuck}
+        stuck, missed = self.is_stuck(xp).astype(xp.int32), self.missed.astype(xp.int32)
+        return {"count": self.rewinds, "pace": self.pace, "stuck": stuck, "missed": missed}
 
 
 def blank(params: Any, opt_state: Any) -> Snapshot:
@@ -82,9 +83,9 @@ def _is_opaque(node: Any) -> bool:
 
 
 def _floats(opt_state: Any) -> list[tuple[int, Path, Any]]:
-    """What goes back, with its position and path. Injected hyperparameters are the user's."""
-    entries = enumerate(flatten(opt_state, _is_opaque))
-    return [(i, path, x) for i, (path, x) in entries if is_inexact(x) and "hyperparams" not in path]
+    """What is copied, with its position and path. Injected hyperparameters are the user's."""
+    entries, injected = enumerate(flatten(opt_state, _is_opaque)), fields.injected(opt_state)
+    return [(i, at, x) for i, (at, x) in entries if is_inexact(x) and not is_within(at, injected)]
 
 
 def _nameless(tree: Any) -> Any:
@@ -92,7 +93,8 @@ def _nameless(tree: Any) -> Any:
         return hasattr(node, "_asdict") and type(node).__name__.endswith("State")
 
     def strip(node: Any) -> Any:
-        return _nameless(tuple(x for name, x in node._asdict().items() if name != "hyperparams"))
+        left_out = "hyperparams" if isinstance(node, fields.INJECTORS) else None
+        return _nameless(tuple(x for name, x in node._asdict().items() if name != left_out))
 
     return map_nodes(strip, tree, is_state)
 
@@ -122,14 +124,18 @@ def taken(
 
 
 def restored(snapshot: Snapshot, opt_state: Any, when: jax.Array) -> Any:
-    """`opt_state`, with the snapshot's floats if `when`."""
+    """`opt_state`, with the snapshot's moments and no open window if `when`."""
     floats = _floats(opt_state)
     now, kept = [jnp.asarray(x) for _, _, x in floats], jax.tree.leaves(snapshot.kept_state)
     if clip_state.shapes(now) != clip_state.shapes(kept):
         raise clip_state.foreign_state("its snapshot is that of another optimizer")
-    (leaves, structure), stay = jax.tree.flatten(opt_state, _is_opaque), set(beside_keys(opt_state))
+    leaves, structure = jax.tree.flatten(opt_state, _is_opaque)
+    lasting, pending = fields.lasting(opt_state), fields.open_windows(opt_state)
     for (position, path, _), x in zip(floats, _overwritten(now, kept, when), strict=True):
-        leaves[position] = leaves[position] if path in stay else x
+        leaves[position] = leaves[position] if is_within(path, lasting) else x
+    for position, (path, x) in enumerate(flatten(opt_state, _is_opaque)):
+        if is_within(path, pending) and not is_hole(x):
+            leaves[position] = jnp.where(when, 0, x)
     return jax.tree.unflatten(structure, leaves)
 
 
@@ -151,11 +157,11 @@ def _overwritten(tree: Any, leaves: list[Any], when: jax.Array) -> Any:
 def check(
     snapshot: Snapshot, plan: Plan, params: list[jax.Array], opt_state: Any, when: jax.Array
 ) -> tuple[jax.Array, jax.Array]:
-    """On this device, whether a moment is not finite, and the snapshot far. False unless `when`."""
+    """On this device, whether a moment is not finite, and a weight is away. False unless `when`."""
 
     def look() -> tuple[jax.Array, jax.Array]:
         nonfinite = _has_nonfinite_moments(plan, opt_state)
-        return xla.kept_in_branch(nonfinite), _is_far(weights(snapshot, plan), params)
+        return xla.kept_in_branch(nonfinite), _is_away(weights(snapshot, plan), params)
 
     return run_if(when, lambda: (look(), ()), (), branch=True)[0]
 
@@ -172,11 +178,12 @@ def _has_nonfinite_moments(plan: Plan, opt_state: Any) -> jax.Array:
     return jnp.array([~jnp.isfinite(widen(x).sum()) for x in moments], bool).any()
 
 
-def _is_far(kept: list[jax.Array], params: list[jax.Array]) -> jax.Array:
-    """Whether the update that goes back would round much of the snapshot away."""
+def _is_away(kept: list[jax.Array], params: list[jax.Array]) -> jax.Array:
+    """Whether any leaf differs from its snapshot. A mask of -inf cannot be compared."""
 
-    def largest(x: jax.Array) -> jax.Array:
-        return abs(widen(x)).max(initial=0)
+    def is_away(goal: jax.Array, x: jax.Array) -> jax.Array:
+        gap, size = abs(x.astype(goal.dtype) - goal).sum(), abs(goal).sum()
+        return jnp.isfinite(size) & ~(gap <= _NEAR * size)
 
-    sizes = [(largest(x), largest(goal)) for x, goal in zip(params, kept, strict=True)]
-    return jnp.array([(now > _FAR * goal) & (goal > 0) for now, goal in sizes], bool).any()
+    pairs = zip(map(widen, kept), params, strict=True)
+    return jnp.array([is_away(*pair) for pair in pairs], bool).any()

@@ -5,7 +5,6 @@ The numbers in the comments are those of the stages in docs/training-step.md.
 
 import dataclasses
 import functools
-from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax
@@ -14,23 +13,18 @@ import optax
 
 from optaxclip._clip import clip_state
 from optaxclip._clip.measured import Measured
-from optaxclip._methods.spam import SpamState
 from optaxclip._step.accumulator import Accumulator
-from optaxclip._step.batch import Batch, StepInfo, named_keywords, read_batch, spell_checker
+from optaxclip._step.batch import Batch, StepInfo, read_batch
 from optaxclip._step.brake import Brake
 from optaxclip._step.cap import Cap
-from optaxclip._step.clip import CLIPPER_STATES, Clip, ClippedBatch
+from optaxclip._step.clip import Clip, ClippedBatch
 from optaxclip._step.conditional import run_if
-from optaxclip._step.guard import Guard, warn_of_narrow_moments
+from optaxclip._step.guard import Guard
 from optaxclip._step.monitor import Monitor
 from optaxclip._step.restart import Restart
 from optaxclip._step.rewind import Rewind, zero_if_nonfinite
-from optaxclip._step.snapshot import RewindState
 from optaxclip._step.state import StepState, encode_names
-from optaxclip._tree import checks
 from optaxclip._tree.grouping import Options
-from optaxclip._tree.paths import instances
-from optaxclip._tree.plan import LOOKAHEAD
 
 
 @dataclasses.dataclass(frozen=True, eq=False, kw_only=True)
@@ -49,16 +43,8 @@ class Step:
     rewind: Rewind | None
     monitor: Monitor | None
 
-    def init(self, params: Any) -> StepState:
-        plan, opt_state = self.options.plan(params), self.optimizer.init(params)
-        # Swapped arguments would train, but clip the updates in place of the gradients.
-        if isinstance(opt_state, CLIPPER_STATES | SpamState):
-            raise TypeError(
-                "`optimizer` is a clipper. The order is with_clipping(optimizer, clipper), and "
-                "stabilize takes only the optimizer."
-            )
-        warn_of_narrow_moments(opt_state)
-        watched = plan.only_selected(params)
+    def init(self, params: Any, opt_state: Any) -> StepState:
+        watched = self.options.plan(params).only_selected(params)
         monitor_state, journal_state = self.monitor.init(watched) if self.monitor else (None, None)
         state = StepState(
             accumulator_state=self.accumulator.init(watched) if self.accumulator else None,
@@ -73,16 +59,12 @@ class Step:
             last=StepInfo.blank(),
             stored_names=None,
         )
-        grouped = [x for x in (monitor_state, state.clip_state) if hasattr(x, "groups")]
-        if type(params) is optax.LookaheadParams and any(map(clip_state.is_of_lookahead, grouped)):
-            raise ValueError(LOOKAHEAD)
         return state._replace(stored_names=jnp.array(encode_names(state)))
 
     def update(
         self, updates: Any, state: StepState, params: Any = None, **extra: Any
     ) -> tuple[Any, StepState]:
-        self._check(state, extra)
-        self._check_spelling(extra)
+        self._check(state)
         state = state._replace(last=jax.tree.map(jnp.zeros_like, state.last))
 
         # 1. Undo the loss scale. Rewind may then restore the optimizer, and have this call skipped.
@@ -133,7 +115,7 @@ class Step:
         grads, opt_state, params = clipped.grads, state.opt_state, batch.params
         if self.restart:
             is_due = self.restart.is_due(state.clip_state, clipped.clip_state)
-            opt_state = self.restart.apply(opt_state, grads, params, is_due, state.clip_state.calls)
+            opt_state = self.restart.apply(self.optimizer, state, grads, params, is_due)
             state = state.with_info(restarted=is_due)
         extra = {key: value for key, value in batch.extra.items() if key != "loss_scale"}
         updates, opt_state = self.optimizer.update(grads, opt_state, params, **extra)
@@ -145,7 +127,7 @@ class Step:
         if brake or self.cap:
             proposed = left = Measured.of_updates(updates, plan := self.options.plan(updates))
             is_braked: Any = False
-            if brake:
+            if brake and brake.fits(clipped.layer_norms, plan):
                 factor, brake_state = brake.update(
                     state.brake_state, clipped.layer_norms, proposed, plan, batch.loss
                 )
@@ -168,8 +150,8 @@ class Step:
             state = state.with_info(update_nonfinite=nonfinite)
         return updates, state
 
-    def _check(self, state: Any, extra: Mapping[str, Any]) -> None:
-        """That the state has this step's stages, and that a wish to go back will be met."""
+    def _check(self, state: Any) -> None:
+        """That the state has this step's stages."""
         clip_state.require_present(state)
         if not isinstance(state, StepState):
             kind = type(state).__name__
@@ -179,13 +161,3 @@ class Step:
             if (held := getattr(state, f"{name}_state") is not None) != bool(stage):
                 has = ("an" if name == "accumulator" else "a") if held else "no"
                 raise clip_state.foreign_state(f"it has {has} {name}")
-        asks = extra.get("rewind") is not None and extra["rewind"] is not False
-        passes_on = asks and "rewind" in named_keywords(self.optimizer)
-        if asks and not passes_on and not instances(state, RewindState):
-            raise ValueError("This step cannot go back. Build it with rewind=True.")
-
-    @functools.cached_property
-    def _check_spelling(self) -> Callable[[Mapping[str, Any]], None]:
-        optional = [self.weight_by, "rewind" if self.rewind else None]
-        known = [*checks.STEP_KEYWORDS, *filter(None, optional)]
-        return spell_checker(known, self.optimizer, self.clip.clipper)

@@ -9,11 +9,13 @@ from jax.typing import ArrayLike
 
 from optaxclip._clip import clip_state
 from optaxclip._clip.measured import Measured
-from optaxclip._step.batch import Batch, spell_checker
+from optaxclip._step.batch import Batch
 from optaxclip._step.brake import SHARE, BrakeState, checked_brake
 from optaxclip._step.clip import CLIPPER_STATES
 from optaxclip._step.conditional import run_if
-from optaxclip._step.guard import SkipState, choose_guard, square_overflows, warn_of_narrow_moments
+from optaxclip._step.guard import SkipState, choose_guard, square_overflows
+from optaxclip._step.keywords import spell_checker, with_keywords
+from optaxclip._step.needs import check_guardable, refusal, why_whole_steps
 from optaxclip._step.risk import LayerNorms
 from optaxclip._tree import checks
 from optaxclip._tree.grouping import Options, Ord, Selector, Stacked
@@ -60,14 +62,14 @@ def skip_bad_steps(
         [0. 0.] 1
     """
     checks.transformation(inner, "inner")
-    wrapped = optax.with_extra_args_support(inner)
+    wrapped = with_keywords(inner)
     guard = choose_guard(name, max_norm, sigma, ratio, window, ("max_norm", "sigma", "ratio"))
     options = Options(ord=ord, include=include, exclude=exclude, specs=specs)
     check_spelling = spell_checker(["value", "skip"], inner)
 
     def init(params: Any) -> SkipState:
         options.plan(params)
-        warn_of_narrow_moments(inner_state := wrapped.init(params))
+        check_guardable(inner_state := wrapped.init(params))
         return SkipState(*guard.init(), inner_state)
 
     def update(
@@ -106,11 +108,11 @@ def brake(
     """Shortens the optimizer's steps when its learning rate is too high.
 
     This is the brake of `stabilize` alone. `update` needs `value=loss`, unless `typical_loss` is
-    given, and passes every keyword on. It does not stop a NaN, so put a guard around it, and any
-    clipper in front. It reports under `brake/`.
+    given, and passes on the keywords that the optimizer takes. It does not stop a NaN, so put a
+    guard around it, and any clipper in front. It reports under `brake/`.
 
     Args:
-        optimizer: Any Optax optimizer, with its learning rate.
+        optimizer: An Optax optimizer with its learning rate, but none that needs its steps whole.
         share: The share of the first loss that a step may put at risk, between 0 and 1. Once the
             run has gained more than a tenth of that loss, it may risk more in proportion.
         typical_loss: In place of `value`: about the untrained model's loss.
@@ -124,13 +126,15 @@ def brake(
         -0.80 0.20
     """
     checks.transformation(optimizer, "optimizer")
-    wrapped = optax.with_extra_args_support(optimizer)
+    wrapped = with_keywords(optimizer)
     stage = checked_brake(share, typical_loss, "share")
     options = Options(stacked=stacked, exclude=exclude, specs=specs)
 
     def init(params: Any) -> BrakedState:
         options.plan(params)
-        return BrakedState(wrapped.init(params), stage.init())
+        if reason := why_whole_steps(opt_state := wrapped.init(params)):
+            raise refusal(reason, "Leave oc.brake out")
+        return BrakedState(opt_state, stage.init())
 
     def update(
         updates: Any, state: BrakedState, params: Any = None, **extra: Any
@@ -141,6 +145,7 @@ def brake(
         grad_norms = LayerNorms.of(batch.grads, batch.plan)
         updates, opt_state = wrapped.update(updates, state.opt_state, params, **extra)
         proposed = Measured.of_updates(updates, plan := options.plan(updates))
+        stage.fits(grad_norms, plan)
         factor, brake_state = stage.update(
             state.brake_state, grad_norms, proposed, plan, batch.loss
         )

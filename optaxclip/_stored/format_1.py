@@ -11,6 +11,7 @@ A chain that ends in `skip_bad_steps` can have the same shape. It is then read a
 parts keep their order, and so each still finds its place.
 """
 
+import functools
 import itertools
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
@@ -24,20 +25,24 @@ from optaxclip._clip.clip_state import ClipState
 from optaxclip._clip.windows import Window
 from optaxclip._methods.median import recent_norms
 from optaxclip._methods.signal import SignalState
+from optaxclip._methods.update_ratio import UpdateRatioState
 from optaxclip._step.accumulator import AccumulatorState
 from optaxclip._step.batch import StepInfo
-from optaxclip._step.brake import BrakeState
+from optaxclip._step.brake import SHARE, Brake, BrakeState
 from optaxclip._step.cap import TighteningState, latest_norms
 from optaxclip._step.guard import GuardState, SkipState
 from optaxclip._step.journal import JournalState
 from optaxclip._step.monitor import MonitorState
+from optaxclip._step.needs import why_whole_steps
+from optaxclip._step.rewind import Rewind
 from optaxclip._step.snapshot import RewindState
 from optaxclip._step.state import StepState
 from optaxclip._tree import checks
-from optaxclip._tree.paths import map_nodes, unboxed
+from optaxclip._tree.paths import flatten, is_hole, map_nodes, records, unboxed
 
-# Two fields of `RewindState`, and one of `BrakeState`: a loss that began at zero is let go of.
-RENAMED = {"point": "snapshot", "points": "snapshots", "began_at_zero": "has_let_go"}
+# Three fields of `RewindState`, and one of `BrakeState`: a loss that began at zero is let go of.
+RENAMED = {"point": "snapshot", "points": "snapshots", "far": "tried_twice"}
+RENAMED |= {"began_at_zero": "has_let_go"}
 _NO_LOSS = np.finfo(np.float32).tiny  # The `acc_loss` of a window that had been given none.
 _OPTIONAL = ("journal_state", "brake_state", "rewind_state", "accumulator_state", "monitor_state")
 
@@ -88,6 +93,9 @@ def _step(node: Any) -> StepState:
     monitor = journal.monitor_state if journal else monitor
     opt_state, brake, cap = _split(mover, clip)
     accumulator, last = _counts(outer, window, guard)
+    if rewind:  # `far` said that a second update was due, which the next call now sees for itself.
+        no = np.zeros(last.stepped.shape, bool)
+        rewind = rewind._replace(tried_twice=no, missed=no)
     return StepState(
         opt_state=migrate(opt_state),
         clip_state=clip,
@@ -151,9 +159,25 @@ def layouts(tree: Any) -> Iterator[Any]:
 
     plain = map_nodes(recent_norms, tree, lambda x: isinstance(x, SignalState))
     plain = map_nodes(latest_norms, plain, lambda x: isinstance(x, TighteningState))
-    for count in range(len(_OPTIONAL) + 1):
-        for absent in itertools.combinations(_OPTIONAL, count):
-            yield nested(plain, dict.fromkeys(absent))
+    for has_limit in (False, True):
+        full = map_nodes(functools.partial(_with_refused, has_limit), plain, _is_whole)
+        for count in range(len(_OPTIONAL) + 1):
+            for absent in itertools.combinations(_OPTIONAL, count):
+                yield nested(full, dict.fromkeys(absent))
+
+
+def _is_whole(node: Any) -> bool:
+    return isinstance(node, StepState) and bool(why_whole_steps(node.opt_state))
+
+
+def _with_refused(has_limit: bool, state: StepState) -> StepState:
+    """Format 1 let an optimizer that needs its steps whole have the brake, rewind and a cap."""
+    copies = (getattr(x, "cache", getattr(x, "z", None)) for _, x in records(state.opt_state))
+    weights = next((x for x in copies if x is not None), None)  # SAM's or schedule-free's.
+    if has_limit and (cap := state.cap_state):
+        state = state._replace(cap_state=cap._replace(rule_state=UpdateRatioState.zeros(1)))
+    rewind = jax.eval_shape(Rewind(2).init, weights, state.opt_state)
+    return state._replace(brake_state=Brake(SHARE, None).init(), rewind_state=rewind)
 
 
 def _nested(state: StepState) -> tuple[Any, ...]:
@@ -166,4 +190,9 @@ def _nested(state: StepState) -> tuple[Any, ...]:
     monitor: Any = state.monitor_state or optax.EmptyState()
     if state.journal_state:
         monitor = state.journal_state._replace(monitor_state=monitor)
-    return monitor, guard, state.rewind_state
+    if rewind := state.rewind_state:  # It took any leaf called `hyperparams` for Optax's.
+        copies = rewind.snapshot.kept_state
+        leaves = [None if "hyperparams" in path else x for path, x in flatten(copies)]
+        kept = jax.tree.unflatten(jax.tree.structure(copies, is_hole), leaves)
+        rewind = rewind._replace(snapshot=rewind.snapshot._replace(kept_state=kept), missed=None)
+    return monitor, guard, rewind

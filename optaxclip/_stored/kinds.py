@@ -73,6 +73,12 @@ _BY_SIZE = sorted(MARKED, key=lambda state: len(state._fields))
 FIELD_NAMES = frozenset([*(x for state in MARKED for x in state._fields), *format_1.RENAMED])
 
 
+def is_injector(node: Any) -> bool:
+    """Whether it is the state of `optax.inject_hyperparams`, and not a model's own node."""
+    keys = set(node if isinstance(node, Mapping) else getattr(node, "_fields", ()))
+    return {"count", "hyperparams"} <= keys <= set(optax.InjectStatefulHyperparamsState._fields)
+
+
 def revive(tree: Any) -> Any:
     """`tree`, with each of our states typed and in today's format."""
     return format_1.migrate(_typed(tree))

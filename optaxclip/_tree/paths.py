@@ -1,7 +1,7 @@
 """Paths: one spelling for a leaf's place, whichever library built the tree."""
 
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import jax
@@ -70,6 +70,18 @@ def flatten(tree: Any, is_leaf: Callable[[Any], bool] = is_hole) -> list[tuple[P
     return entries
 
 
+def records(tree: Any, above: Path = ()) -> Iterator[tuple[Path, Any]]:
+    """Each named tuple with its path, and then those within it. States are of that kind."""
+    for path, node in flatten(tree, _is_record):
+        if _is_record(node):
+            yield above + path, node
+            yield from records(node._asdict(), above + path)
+
+
+def _is_record(node: Any) -> bool:
+    return isinstance(node, tuple) and hasattr(node, "_fields")
+
+
 def inexact_shapes(tree: Any) -> list[tuple[Path, tuple[int, ...]]]:
     """The path and shape of each float or complex leaf."""
     return [(path, np.shape(leaf)) for path, leaf in flatten(tree) if is_inexact(leaf)]
@@ -82,6 +94,10 @@ def show(path: Path) -> str:
 def nodes(path: Path) -> list[Path]:
     """Every node from the root down to `path`."""
     return [path[:depth] for depth in range(len(path) + 1)]
+
+
+def is_within(path: Path, places: set[Path]) -> bool:
+    return not places.isdisjoint(nodes(path))
 
 
 def natural_order(name: str) -> tuple[bool, list[Any], str]:

@@ -50,7 +50,7 @@ def resume_equinox(job, path):
 
 
 def assert_same(found, expected, rtol):
-    added = ["brake/active", "brake/factor", "brake/risk"]
+    added = ["brake/active", "brake/factor", "brake/risk", "rewind/missed"]
     kept = {k: x for k, x in found["metrics"].items() if k in expected["metrics"] or k not in added}
     found = found | {"metrics": kept}
     assert kept.keys() == expected["metrics"].keys()

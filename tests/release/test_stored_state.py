@@ -10,6 +10,7 @@ import optax
 import pytest
 
 import optaxclip as oc
+import wrapped
 from helpers import DATA, NAN, close, f32, once, run, same_bits
 from released import KINDS, LET_GO, MIGRATED, advance, tree_at
 
@@ -108,7 +109,7 @@ def test_the_snapshot_of_a_step_within_a_step_moves_whole():
     saved = pickle.loads((DATA / "states/step_in_a_step.pickle").read_bytes())["state"]
     state = oc.upgrade_state(saved, KINDS["step_in_a_step"].init(tree_at(1)))
     assert state.rewind_state.snapshots > 0
-    same_bits(*map(jax.tree.leaves, (state.rewind_state, saved[2])))
+    same_bits(*map(jax.tree.leaves, (state.rewind_state._replace(missed=None), saved[2])))
 
 
 def test_an_old_step_upgrades_under_jit_and_has_no_metrics_before():
@@ -135,3 +136,16 @@ def test_partly_finite_steps_are_stored_negative():
     tx = oc.clip_per_example(1.0, nonfinite="zero")
     states = [once(tx, f32(5, other), 0.0)[1] for other in (5, NAN)]
     assert states[0].clipped_steps > 0 > states[1].clipped_steps
+
+
+@pytest.mark.usefixtures("standard_promotion")
+@pytest.mark.parametrize("name", wrapped.CASES)
+def test_a_step_that_is_now_built_otherwise_keeps_its_optimizers_state(name):
+    (optimizer, _, options), params = wrapped.CASES[name], wrapped.PARAMS
+    tx, saved = oc.stabilize(optimizer, **options), pickle.loads(wrapped.FILE.read_bytes())[name]
+    state = oc.upgrade_state(saved["state"], fresh := tx.init(params))
+    same_bits(oc.upgrade_state(jax.tree.leaves(saved["state"]), fresh), state)
+    for field in ("nu", "count" if name in ("sam", "hyperparams") else "z"):
+        same_bits(*(optax.tree.get(x, field) for x in (state, saved["state"])))
+    steps = oc.metrics(run(tx, [params] * 2, params, state)[1])["skip/steps"]
+    assert steps == saved["metrics"]["skip/steps"] + 2 // options.get("accumulate", 1)

@@ -111,7 +111,7 @@ class Cap:
 
 
 class Rewind:
-    """For weights that stay within 16 times the snapshot's, and so go back in one call."""
+    """For weights that stay near the snapshot, and so go back in one call."""
 
     def __init__(self, every):
         self.every, self.snapshot, self.moved, self.on_trial = every, None, False, False

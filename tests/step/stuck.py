@@ -59,4 +59,4 @@ def call(tree, index):
 
 def rewinds(records):
     """The calls that went back."""
-    return np.flatnonzero(np.diff(records["rewind/count"], prepend=0)).tolist()
+    return np.flatnonzero(np.diff(records["rewind/count"], prepend=0) > 0).tolist()

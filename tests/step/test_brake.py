@@ -327,11 +327,12 @@ def test_bad_options_are_refused(options, message):
         oc.stabilize(optax.sgd(1.0), **options)
 
 
-def test_an_optimizer_that_changes_the_tree_is_refused():
-    params = optax.LookaheadParams.init_synced(f32(1))
-    tx = oc.with_clipping(optax.lookahead(optax.sgd(1.0), 2, 0.5), None, brake=True)
-    with pytest.raises(ValueError, match=r"Put optax\.lookahead"):
-        once(tx, f32(1), params, value=1.0)
+@pytest.mark.parametrize("braked", [oc.brake, lambda tx: oc.stabilize(tx, brake=True)])
+def test_gradients_by_example_are_refused_unless_the_brake_is_auto(braked):
+    sgd, examples = optax.chain(oc.clip_per_example(9.0), optax.sgd(0.1)), f32([1], [3])
+    close(once(oc.stabilize(sgd), examples, f32(0), value=0.01)[0], [-0.2])
+    with pytest.raises(ValueError, match="such as clip_per_example, outside the step"):
+        once(braked(sgd), examples, f32(0), value=1.0)
 
 
 @pytest.mark.parametrize(

@@ -194,13 +194,15 @@ def test_a_call_that_the_caller_skips_is_counted_but_not_recorded():
     "guard", [oc.skip_bad_steps, oc.stabilize, lambda tx: oc.with_clipping(tx, None, accumulate=2)]
 )
 def test_half_precision_moments_warn(guard, dtype):
-    with pytest.warns(UserWarning, match=r"[mn]u/w in b?float16.*tree\.cast") as caught:
+    with pytest.warns(
+        UserWarning, match=r"[mn]u/w in b?float16.*weights and the state in float32"
+    ) as caught:
         guard(optax.adam(1e-2)).init({"w": jnp.ones(2, dtype), "x": jnp.ones(2, dtype)})
     assert [warning.filename for warning in caught] == [__file__]
 
 
 @pytest.mark.usefixtures("standard_promotion")
-def test_the_fix_for_half_precision_moments_works():
+def test_a_state_that_was_made_in_float32_stays_so():
     adam, params = optax.adam(1e-2, eps=1e-4), jnp.float16(1)
     tx = oc.stabilize(adam, spike_ratio=None)
     for grads in (np.float16([1] + [1e4] + [1] * 38), np.float16([1e-3] * 40)):
@@ -208,6 +210,20 @@ def test_the_fix_for_half_precision_moments_works():
         close(updates, run(adam, np.float32(grads))[0], rtol=1e-4)
 
 
+@pytest.mark.usefixtures("standard_promotion")
+def test_the_advice_for_half_precision_moves_every_weight():
+    """In bfloat16, a step of 3e-6 is lost on any weight above 0.001."""
+    tx, start = oc.stabilize(optax.adamw(3e-6)), random_like((1000,), scale=0.02)
+
+    def step(run, _):
+        grads = jax.grad(lambda w: jnp.sum((w.astype(jnp.bfloat16) - 1) ** 2).astype(float))(run[0])
+        updates, state = tx.update(grads, run[1], run[0])
+        return (optax.apply_updates(run[0], updates), state), None
+
+    (end, _), _ = jax.lax.scan(step, (start, tx.init(start)), length=100)
+    close(end - start, np.full(1000, 3e-4), rtol=0.01)
+
+
 def test_a_first_moment_in_bfloat16_is_no_cause_for_a_warning():
-    state = oc.stabilize(optax.adam(1e-2, mu_dtype=jnp.bfloat16)).init(jnp.ones(2))
-    assert optax.tree.get(state, "mu").dtype == jnp.bfloat16
+    state = oc.stabilize(optax.adam(1e-2, mu_dtype=jnp.bfloat16)).init({"nu": jnp.ones(2)})
+    assert optax.tree.get(state, "mu")["nu"].dtype == jnp.bfloat16

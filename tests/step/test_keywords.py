@@ -61,3 +61,40 @@ def test_no_warning_for_a_keyword_that_has_its_use():
 def test_a_loss_that_comes_with_its_aux():
     with pytest.raises(TypeError, match=r"With has_aux, pass value\[0\]"):
         once(oc.with_clipping(optax.identity(), None), f32(1), value=(2.0, {"accuracy": 1}))
+
+
+def own_update(grads, state, params, *, gain=1.0):
+    return gain * grads, state
+
+
+OWN = optax.GradientTransformationExtraArgs(optax.init_empty_state, own_update)
+SCALED = optax.GradientTransformationExtraArgs(
+    optax.init_empty_state, lambda grads, state, params, *, value, **_: (value * grads, state)
+)
+WRAPPERS = [oc.skip_bad_steps, oc.with_logging, lambda tx: oc.with_clipping(tx, None)]
+WRAPPERS += [lambda tx: oc.brake(tx, typical_loss=1e9)]
+
+
+@pytest.mark.parametrize("wrapper", WRAPPERS)
+@pytest.mark.parametrize(
+    ("optimizer", "expected"),
+    [
+        (OWN, 2),
+        (optax.GradientTransformation(*OWN), 2),
+        (optax.chain(optax.identity(), OWN), 2),
+        (optax.MultiSteps(OWN, 1), 2),
+        (optax.MultiSteps(SCALED, 1), 3),
+        (optax.MultiSteps(SCALED, 1).gradient_transformation(), 3),
+        (optax.GradientTransformation(OWN.init, jax.jit(optax.identity().update)), 1),
+    ],
+)
+def test_an_optimizer_gets_just_the_keywords_that_it_takes(wrapper, optimizer, expected):
+    close(
+        once(wrapper(optimizer), f32(1), f32(0), value=3.0, gain=2.0, grads_fn=max)[0], [expected]
+    )
+
+
+def test_an_optimizers_own_type_error_comes_through():
+    faulty = OWN._replace(update=lambda *args, **_: own_update(*args, gian=2))
+    with pytest.raises(TypeError, match="unexpected keyword argument 'gian'"):
+        once(oc.with_clipping(faulty, None), f32(1), value=1.0)

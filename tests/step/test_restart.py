@@ -49,17 +49,26 @@ def test_a_sound_start_is_the_optimizers_own(first):
 @pytest.mark.parametrize(
     "optimizer",
     [
-        optax.adamw(optax.linear_schedule(0.01, 0.001, 12)),
+        optax.adamw(0.01),
         optax.sgd(0.01, 0.9),
         slow(optax.adafactor(0.01, min_dim_size_to_factor=2)),
         slow(optax.contrib.muon(0.01)),
         slow(optax.contrib.schedule_free_adamw(0.01)),
+        slow(optax.MultiSteps(ADAM, 3)),
+        slow(optax.chain(optax.apply_every(3), optax.sgd(0.01))),
     ],
 )
 def test_the_run_goes_on_as_if_it_began_after_the_wild_gradient(optimizer):
     grads = np.concatenate([1e6 * SOUND[:1], SOUND])
     updates, _ = run(oc.stabilize(optimizer, max_change=None), grads, SOUND[0])
     close(updates[1:], run(optimizer, SOUND, SOUND[0])[0], atol=1e-6)
+
+
+@pytest.mark.parametrize("make", [optax.adam, optax.inject_hyperparams(optax.adam)])
+def test_its_schedule_goes_on(make):
+    rate = optax.linear_schedule(0.01, 0.001, 12)
+    updates, _ = run(oc.stabilize(make(rate)), np.concatenate([1e6 * SOUND[:1], SOUND]), SOUND[0])
+    close(updates[1:], run(optax.adam(lambda count: rate(count + 1)), SOUND)[0], atol=1e-6)
 
 
 def test_one_wild_group_is_enough_also_when_accumulating():
@@ -129,6 +138,7 @@ NOISES = {
     "a float count": folding_in(lambda count: (count.astype(float), KEY)),
     "Optax's count below a key": folding_in(lambda count: (optax.ScaleByScheduleState(count), KEY)),
     "folded into a constant": folding_in(lambda count: count),
+    "a schedule's count alone": folding_in(optax.ScaleByScheduleState),
 }
 
 

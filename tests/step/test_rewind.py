@@ -145,9 +145,11 @@ def test_a_run_that_cannot_be_saved_says_so(step, rate, loss, w, count):
 
 def test_nan_weights_are_not_restored_and_it_says_so():
     params, state, _ = train(CLIPPED, bowl, START, np.ones(N))
-    params, _, records = train(CLIPPED, bowl, params | {"b": jnp.float32(NAN)}, np.ones(N), state)
+    params, state, records = train(CLIPPED, bowl, params | {"b": f32(NAN)[0]}, np.ones(N), state)
     assert np.isnan(params["b"]) and np.isfinite(params["w"]).all()
     assert len(rewinds(records)) == 1 and records["rewind/stuck"][-1]
+    said = str(oc.report({"params": params, "opt_state": state}))
+    assert "did not arrive" in said and "weights hold a NaN" in said and "come last" not in said
 
 
 def with_spoiled(state, field, leaf, value):
@@ -201,12 +203,13 @@ def test_the_callers_word_holds_at_the_least_pace():
 
 
 def test_weights_that_blew_up_come_back_whole_in_two_calls():
-    tx = oc.with_clipping(optax.sgd(1.4), None, rewind=True)
+    tx = oc.with_clipping(optax.sgd(1.8), None, rewind=True)
     params, _, records = train(tx, bowl, START, np.ones(N))
     (when,) = rewinds(records)
-    assert abs(records["params"]["w"][when]).min() > 1e5
+    assert abs(records["params"]["w"][when]).min() > 1e8
+    assert bowl(call(records["params"], when + 1)) != bowl(START)
     same_bits(call(records["params"], when + 2), START)
-    assert bowl(params) < 1e-3
+    assert bowl(params) < 1e-3 and not records["rewind/missed"].any()
 
 
 def test_a_slow_divergence_is_not_kept():

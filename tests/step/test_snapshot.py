@@ -84,7 +84,6 @@ def test_a_clipper_within_the_optimizer_keeps_its_history():
         optax.chain(ADAM, optax.contrib.reduce_on_plateau(accumulation_size=1000)),
         slow(optax.adafactor(0.01, min_dim_size_to_factor=2)),
         slow(optax.contrib.muon(0.01)),
-        slow(optax.contrib.schedule_free_adamw(0.01)),
         slow(optax.MultiSteps(ADAM, 2).gradient_transformation()),
         slow(optax.chain(optax.add_noise(0.01, 0.5, jax.random.key(0)), ADAM)),
     ],

@@ -11,6 +11,7 @@ from optaxclip._report.findings.norms import rose_before
 from optaxclip._report.findings.note import ENOUGH, GO_BACK, Harm, Note, counted, number, within
 from optaxclip._report.findings.run import Clipper, Guard, Monitor, Occurrence, Run
 from optaxclip._step.journal import Event
+from optaxclip._step.snapshot import RewindState
 from optaxclip._tree.paths import abridge
 
 _MOST_APART = 4  # Later events that get findings of their own. More share one line.
@@ -210,7 +211,7 @@ def skips(run: Run) -> Iterator[Note]:
 
 def _explained(run: Run, g: Guard) -> float:
     """Skips of finite gradients that other findings tell of, or that were asked for."""
-    went_back = any(rewind.rewinds for rewind in run.rewinds)
+    went_back = any(rewind.rewinds or rewind.missed for rewind in run.rewinds)
     if went_back or (run.sees_all and (run.journal or g.state.history is not None)):
         return np.inf
     return sum(int(cap.state.nonfinite_steps.max()) for cap in run.caps)
@@ -244,25 +245,40 @@ def _why_stuck(run: Run, g: Guard, nonfinite: int | None) -> list[str]:
 
 def rewinds(run: Run) -> Iterator[Note]:
     for r in run.rewinds:
-        count, stuck, pace = int(r.rewinds), r.is_stuck(np), float(r.pace)
-        if not (count or stuck):
-            continue
         late = max(run.calls - int(r.watched_calls), 0)  # If it joined a running job.
         left, resumed = int(r.left_call) + late, int(r.resumed_call) + late
-        evidence, advice = ["The run has not gone back, since no call was good enough to keep."], []
-        if count:
-            times = "once," if count == 1 else f"{count:,} times, last"
-            evidence = [
-                f"The run went back {times} from call {left} to the weights of call {resumed}."
-            ]
-        if run.journal and (earlier := run.journal.of(Event.REWIND)[-1 - _MOST_APART : -1]):
-            trips = (f"from {x.call} to {x.call - round(x.size)}" for x in earlier)
-            evidence.append(f"Before that, it went back {', '.join(trips)}.")
-        if stuck:
-            advice = ["It is stuck, and going back cannot help. Check the data and the weights."]
-        elif pace < 1:
-            evidence.append(f"Its pace is {number(pace)}, and recovers by itself.")
-            if count > 1:
-                advice = [f"In a new run, multiply the learning rate by {number(pace, 1)} or less."]
-        harm = Harm.LOST if stuck else Harm.PASSED
-        yield Note("rewind", harm, evidence, advice, left if count else None)
+        if r.missed:
+            yield _missed(run, r, left, resumed)
+        elif r.rewinds or r.is_stuck(np):
+            yield _went_back(run, r, left, resumed)
+
+
+def _missed(run: Run, r: RewindState, left: int, resumed: int) -> Note:
+    evidence = f"At call {left}, a rewind to the weights of call {resumed} did not arrive."
+    advice = (
+        "Its update must reach the weights as it is. The step must come last in any chain, with "
+        "the learning rate inside it, and no other optimizer may move those weights."
+    )
+    harm = Harm.LOST if r.is_stuck(np) else Harm.LASTING
+    return Note("rewind", harm, [evidence], [] if any(weights(run)) else [advice], left)
+
+
+def _went_back(run: Run, r: RewindState, left: int, resumed: int) -> Note:
+    count, stuck, pace = int(r.rewinds), r.is_stuck(np), float(r.pace)
+    evidence, advice = ["The run has not gone back, since no call was good enough to keep."], []
+    if count:
+        went = "set out" if r.on_trial else "went back"  # Only a later call shows that it arrived.
+        times = "once," if count == 1 else f"{count:,} times, last"
+        evidence = [f"The run {went} {times} from call {left} to the weights of call {resumed}."]
+    if run.journal and (earlier := run.journal.of(Event.REWIND)[-1 - _MOST_APART : -1]):
+        trips = (f"from {x.call} to {x.call - round(x.size)}" for x in earlier)
+        evidence.append(f"Before that, it went back {', '.join(trips)}.")
+    if stuck:
+        advice = ["It is stuck, and going back cannot help. Check the data and the weights."]
+    elif pace < 1:
+        evidence.append(f"Its pace is {number(pace)}, and recovers by itself.")
+        if count > 1:
+            advice = [f"In a new run, multiply the learning rate by {number(pace, 1)} or less."]
+    return Note(
+        "rewind", Harm.LOST if stuck else Harm.PASSED, evidence, advice, left if count else None
+    )
