@@ -151,9 +151,9 @@ def stabilize(
     `value=loss`: without the brake, a pretrained model is not safe from too high a rate.
 
     Args:
-        optimizer: Any Optax optimizer. One that needs its steps whole, such as schedule-free, SAM,
-            lookahead or a line search, gets no brake and no cap, and `init` raises if you ask for
-            either or for rewind. L-BFGS, line searches and DP-SGD get no clip.
+        optimizer: Any Optax optimizer. One that needs its steps whole, such as schedule-free or
+            SAM, gets no brake and no cap, and `init` raises if you ask for either or for rewind.
+            L-BFGS, line searches and DP-SGD get no clip.
         brake: `"auto"` brakes when there is a `value` or a `typical_loss`, unless `max_change` is
             None. True insists on one of the two, and so does a number: the share of the loss that
             a step may put at risk, in place of a tenth. False for no brake.

@@ -67,9 +67,8 @@ def beside_moments(opt_state: Any) -> set[Path]:
         own = [x for field, x in record._asdict().items() if not field.endswith("_state")]
         return any(map(is_inexact, jax.tree.leaves(own)))
 
-    return {
-        (*at, x) for at, node in optax_records(opt_state) if has_moments(node) for x in node._fields
-    }
+    found = [(path, record) for path, record in optax_records(opt_state) if has_moments(record)]
+    return {(*path, field) for path, record in found for field in record._fields}
 
 
 def optax_records(opt_state: Any) -> Iterator[tuple[Path, Any]]:
@@ -81,10 +80,13 @@ def _package(record: Any) -> str:
 
 
 def _listed(opt_state: Any, table: dict[Any, Any]) -> set[Path]:
-    found = (
-        (at, kind) for at, node in records(opt_state) for kind in table if isinstance(node, kind)
-    )
-    return {(*at, field) for at, kind in found for field in table[kind]}
+    return {
+        (*path, field)
+        for path, record in records(opt_state)
+        for kind, fields in table.items()
+        if isinstance(record, kind)
+        for field in fields
+    }
 
 
 def _beside_keys(node: Any, path: Path = ()) -> Iterator[Path]:

@@ -18,9 +18,9 @@ def with_keywords(tx: optax.GradientTransformation) -> optax.GradientTransformat
     `optax.with_extra_args_support` goes by the type, which is wrong both ways: `MultiSteps` takes
     any keyword, and SAM only its own. Inside a chain, SAM shows that only when it is called.
     """
-    arguments = inspect.signature(tx.update).parameters
-    takes_any = any(x.kind is x.VAR_KEYWORD for x in arguments.values())
-    named = list(arguments)[3:]
+    arguments = inspect.signature(tx.update).parameters.values()
+    takes_any = any(x.kind is x.VAR_KEYWORD for x in arguments)
+    named = {x.name for i, x in enumerate(arguments) if i >= 3 or x.kind is x.KEYWORD_ONLY}
 
     def update(updates: Any, state: Any, params: Any = None, **extra: Any) -> tuple[Any, Any]:
         taken = {key: value for key, value in extra.items() if takes_any or key in named}

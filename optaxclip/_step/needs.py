@@ -15,6 +15,7 @@ from optaxclip._tree.paths import flatten, instances, is_within, records, show
 _LINE_SEARCH = optax.ScaleByBacktrackingLinesearchState | optax.ScaleByZoomLinesearchState
 _REASONS = {
     contrib.ScheduleFreeState: "a schedule-free optimizer tracks the weights in its state",
+    contrib.MechanicState: "Mechanic reads the sum of its steps from the weights",
     contrib.SAMState: "SAM undoes each ascent with a later step",
     optax.LookaheadState: "lookahead keeps two copies of the weights in step",
     _LINE_SEARCH: "a line search has chosen their length, and keeps the loss at their end",

@@ -44,6 +44,7 @@ from optaxclip._tree.paths import flatten, is_hole, map_nodes, records, unboxed
 RENAMED = {"point": "snapshot", "points": "snapshots", "far": "tried_twice"}
 RENAMED |= {"began_at_zero": "has_let_go"}
 _NO_LOSS = np.finfo(np.float32).tiny  # The `acc_loss` of a window that had been given none.
+_COPIES = ("cache", "z", "x0")  # Where SAM, schedule-free and Mechanic keep weights.
 _OPTIONAL = ("journal_state", "brake_state", "rewind_state", "accumulator_state", "monitor_state")
 
 
@@ -172,8 +173,8 @@ def _is_whole(node: Any) -> bool:
 
 def _with_refused(has_limit: bool, state: StepState) -> StepState:
     """Format 1 let an optimizer that needs its steps whole have the brake, rewind and a cap."""
-    copies = (getattr(x, "cache", getattr(x, "z", None)) for _, x in records(state.opt_state))
-    weights = next((x for x in copies if x is not None), None)  # SAM's or schedule-free's.
+    copies = (getattr(x, field, None) for _, x in records(state.opt_state) for field in _COPIES)
+    weights = next((x for x in copies if x is not None), None)
     if has_limit and (cap := state.cap_state):
         state = state._replace(cap_state=cap._replace(rule_state=UpdateRatioState.zeros(1)))
     rewind = jax.eval_shape(Rewind(2).init, weights, state.opt_state)

@@ -184,7 +184,7 @@ CASES = {
     "lookahead": adam_in(optax.lookahead, 5, 0.5, is_whole=True),
     "masked": adam_after(lambda: optax.masked(optax.ema(0.5), ONLY_W)),
     "mechanize": adam_in(
-        functools.partial(contrib.mechanize, weight_decay=0.0, s_init=1e-3), rate=1.0
+        functools.partial(contrib.mechanize, weight_decay=0.0, s_init=1e-3), rate=1.0, is_whole=True
     ),
     "multi_transform": Case(functools.partial(parted, partition=optax.multi_transform)),
     "named_chain": adam_in(lambda adam: optax.named_chain(("adam", adam))),

@@ -81,6 +81,7 @@ WRAPPERS += [lambda tx: oc.brake(tx, typical_loss=1e9)]
     [
         (OWN, 2),
         (optax.GradientTransformation(*OWN), 2),
+        (OWN._replace(update=lambda *args, gain: own_update(*args, gain=gain)), 2),
         (optax.chain(optax.identity(), OWN), 2),
         (optax.MultiSteps(OWN, 1), 2),
         (optax.MultiSteps(SCALED, 1), 3),

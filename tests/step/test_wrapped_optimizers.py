@@ -86,8 +86,7 @@ def test_schedule_free_gives_its_weights_for_evaluation():
         return (run[0] + updates, state), None
 
     (params, state), _ = jax.lax.scan(step, (f32(0, 0), tx.init(f32(0, 0))), length=1000)
-    own = optax.tree.get(state, "ScheduleFreeState")
-    close(optax.contrib.schedule_free_eval_params(own, params), [3, 3], atol=0.05)
+    close(optax.contrib.schedule_free_eval_params(state.opt_state, params), [3, 3], atol=0.05)
 
 
 def descend(tx, loss, start, calls, *keywords):
@@ -125,6 +124,16 @@ def test_steps_that_the_brake_or_the_cap_would_shorten_stay_whole(optimizer):
 def test_sam_reaches_the_optimum():
     tx = oc.stabilize(optax.contrib.sam(optax.sgd(0.01), ASCENT))
     assert abs(descend(tx, jnp.square, 1.0, 401, "value")[-1]) < 0.011
+
+
+def test_mechanic_takes_steps_that_the_cap_would_shorten():
+    mechanic = optax.contrib.mechanize(optax.sgd(1.0), s_init=0.01)
+    bare, wrapped = (
+        descend(tx, lambda w: jnp.hypot(w - 500, 1), 0.0, 25)
+        for tx in (mechanic, oc.stabilize(mechanic))
+    )
+    assert jnp.diff(bare).max() > 1
+    close(wrapped, bare)
 
 
 def test_opaque_sam_keeps_the_cap():
