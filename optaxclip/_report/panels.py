@@ -60,10 +60,8 @@ def choose(history: History) -> list[Panel]:
 
 def marks(history: History, findings: Sequence[Any]) -> list[Mark]:
     """What goes across all panels: each rewind, and each finding of a report that has a call."""
-    counts = [history.series(x, "count") for x in history.readings if x.role == "rewind"]
-    # A rewind that proves to have missed is taken off the count again.
-    kept = [np.fmin.accumulate(x[..., ::-1], -1)[..., ::-1] for x in counts if x is not None]
-    rose = [_rose(count).any(axis=(0, 1)) for count in kept]
+    rewinds = [x for x in history.readings if x.role == "rewind" and "count" in x.fields]
+    rose = [_rose(_arrivals(history, x)).any(axis=(0, 1)) for x in rewinds]
     found = [Mark(step, "rewind") for own in rose for step in history.steps[own]]
     for x in findings:
         if x.call is not None and x.call <= history.steps[-1] and not (rose and x.kind == "rewind"):
@@ -97,6 +95,14 @@ def _split(history: History, reading: Reading, norms: Norms, what: str = "") -> 
     for index, group in enumerate(groups):
         own = Norms(*(x if x is None or x.shape[1] == 1 else x[:, [index]] for x in norms))
         yield Panel(spell(name, group) + what, functools.partial(drawing.norms, history, own))
+
+
+def _arrivals(history: History, rewind: Reading) -> np.ndarray:
+    """Its count, less each rewind that a later record takes off again as missed."""
+    count = history.series(rewind, "count")
+    if not np.any(history.series(rewind, "missed") == 1):  # It also falls if a job starts anew.
+        return count
+    return np.fmin.accumulate(count[..., ::-1], axis=-1)[..., ::-1]
 
 
 def _rose(counter: np.ndarray | None) -> Any:

@@ -78,7 +78,7 @@ ASTRAY = {
     "a mask after it": optax.chain(
         clipped(ADAM, rewind=True), optax.masked(optax.scale(0.5), {"w": False, "b": True})
     ),
-    "two on one weight": shared(*(clipped(ADAM, rewind=True, name=x) for x in "ab")),
+    "two on one weight": shared(*(clipped(ADAM, rewind=True, name=x) for x in ("skip", "other"))),
 }
 
 
@@ -86,7 +86,7 @@ ASTRAY = {
 def test_a_rewind_that_does_not_arrive_is_not_reported_as_one(tx):
     _, state, records = train(tx, bowl, START, spoiled(99, np.s_[70:80]))
     assert (records["rewind/count"][-1], records["rewind/missed"][-1]) == (0, 1)
-    assert records["skip/stepped" if "skip/stepped" in records else "a/stepped"][82:].all()
+    assert records["skip/stepped"][82:].all()
     said = str(oc.report(state))
     assert "At call 80, a rewind to the weights of call 50 did not arrive" in said
     assert "must come last" in said and "went back" not in said and "1 rewind" not in said

@@ -279,6 +279,5 @@ def _went_back(run: Run, r: RewindState, left: int, resumed: int) -> Note:
         evidence.append(f"Its pace is {number(pace)}, and recovers by itself.")
         if count > 1:
             advice = [f"In a new run, multiply the learning rate by {number(pace, 1)} or less."]
-    return Note(
-        "rewind", Harm.LOST if stuck else Harm.PASSED, evidence, advice, left if count else None
-    )
+    harm = Harm.LOST if stuck else Harm.PASSED
+    return Note("rewind", harm, evidence, advice, left if count else None)
