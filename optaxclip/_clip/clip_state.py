@@ -191,7 +191,7 @@ def _in_lookahead(group: str) -> bool:
     return group.partition("/")[0] in optax.LookaheadParams._fields
 
 
-def is_of_lookahead(state: Any) -> bool:
+def _is_of_lookahead(state: Any) -> bool:
     """Whether its groups lie in both copies of the weights, of which only one has gradients."""
     return len({name.partition("/")[0] for name in group_names(state) if _in_lookahead(name)}) == 2
 
@@ -200,7 +200,7 @@ def require_groups(state: Any, rows: jax.Array, plan: Plan) -> None:
     """`rows` is any of the state's arrays that has one entry for each group."""
     names = group_names(state) or [WHOLE]
     if names != list(plan.names) or rows.shape != (len(names),):
-        if is_of_lookahead(state) and not any(map(_in_lookahead, plan.names)):
+        if _is_of_lookahead(state) and not any(map(_in_lookahead, plan.names)):
             raise ValueError(LOOKAHEAD)
         held, wanted = (abridge([n or "global" for n in ns]) for ns in (names, plan.names))
         raise foreign_state(
