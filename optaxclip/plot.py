@@ -57,7 +57,7 @@ def history(
     figure = matplotlib.Figure(figsize=(10, 0.6 + sum(heights)), dpi=120, layout="constrained")
     column = figure.subplots(len(chosen), sharex=True, squeeze=False, height_ratios=heights)[:, 0]
     for axes, panel in zip(column, chosen, strict=True):
-        axes.set_title(panel.title, loc="left", fontsize=10)
+        axes.set_title(drawing.literal(panel.title), loc="left", fontsize=10)
         panel.draw(axes)
     drawing.marks(run, panels.marks(run, report.findings if report else ()), list(column))
     rest = f" (the run stays NaN or Inf to its last, {run.last_step})"

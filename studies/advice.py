@@ -1,6 +1,5 @@
 """Each piece of the report's advice, followed on a run that prompts it."""
 
-import functools
 import re
 from collections.abc import Callable
 from typing import Any
@@ -11,11 +10,14 @@ import numpy as np
 import optax
 
 import optaxclip as oc
-from studies import faults, healthy_tasks, rare_tasks, sweep, tasks
-from studies.faults import DEFAULT, MODELS, STEPS, Plant
+from studies import faults, healthy, healthy_tasks, rare_tasks, resuming, sweep, tasks
+from studies.faults import DEFAULT, MODELS, Plant
 
-TOO_HIGH = [10, 100, 1000]
-GONE_BACK = ["rate changes sign", "corrupt data", "NaN weight", "NaN first moment", "NaN for good"]
+TOO_HIGH = [1, 10, 100, 1000]
+SEEDS = 4
+# Beside the four models, each with its tuned rate. The brake is too tight for the last two.
+RATED = {"PPO": 3e-3, "DQN": 3e-3, "GAN": 0.01, "LoRA": 0.01, "variational": 3.0, "Muon": 0.01}
+RATED |= {"a mean for a sum": 0.01, "GRPO, further from it": 0.01}
 
 
 def finding(checkpoint: dict, kind: str) -> str:
@@ -32,23 +34,38 @@ def _scores(**scores: Any) -> dict:
     return {key: float(f"{x:.3g}") if np.isfinite(x) else None for key, x in scores.items()}
 
 
-def lower_rate(model: str) -> dict:
-    train, rows = faults.trainer(model, DEFAULT), []
+def _at_multiples(problem: str) -> tuple[Callable[[int, float], tuple], float]:
+    """From a seed and a multiple of the tuned rate to the error and the state; the first error."""
+    if problem in MODELS:
+        train = faults.trainer(problem, DEFAULT)
+
+        def of_model(seed: int, times: float) -> tuple:
+            run = train(seed, Plant(overall_rate=float(times)))
+            return run.held_out, run.checkpoints[-1]
+
+        return of_model, train(0, Plant()).untrained
+    run, task = healthy.on_problem(problem, "stabilize"), healthy.EVERY[problem][0]()
+    untrained = task.held_out(tasks.start(task, 0)[0])
+    return lambda seed, times: run(seed, times * RATED[problem]), untrained
+
+
+def lower_rate(problem: str) -> dict:
+    """At each multiple, means over the seeds for which the report names a rate."""
+    (train, untrained), rows = _at_multiples(problem), []
     for times in TOO_HIGH:
-        first = train(0, Plant(overall_rate=float(times)))
-        factor = advised(finding(first.checkpoints[-1], "rate"), "Try {} times")
-        second = train(0, Plant(overall_rate=times * factor))
-        rows.append(_scores(before=first.held_out, times=times * factor, after=second.held_out))
-    return {"rates": rows} | _scores(tuned=train(0, Plant()).held_out)
+        tried = []
+        for seed in range(24 if problem in healthy_tasks.NOISY else SEEDS):
+            before, saved = train(seed, times)
+            if text := finding(saved, "rate"):
+                left = times * advised(text, "Try {} times")
+                tried.append((before, left, train(seed, left)[0]))
+        means = zip(("before", "times", "after"), np.mean(tried, 0), strict=True) if tried else ()
+        rows.append(_scores(**dict(means)))
+    return {"rates": rows} | _scores(untrained=untrained)
 
 
-def go_back(fault: str, model: str) -> dict:
-    """To the latest checkpoint before the last good call, with the cause removed."""
-    train = faults.trainer(model, DEFAULT)
-    first = train(0, faults.plant_of(fault, 0))
-    fifths = oc.report(first.checkpoints[-1]).last_good_call // (STEPS // 5)
-    second = train(0, Plant(), (fifths * STEPS // 5, first.checkpoints[fifths - 1]))
-    return _scores(before=first.held_out, after=second.held_out)
+def does_as_well(trial: dict, untrained: float) -> bool:
+    return trial["after"] - trial["before"] <= resuming.WELL * abs(untrained - trial["before"])
 
 
 def fit(task: tasks.Task, tx: optax.GradientTransformation, start: dict | None = None) -> dict:
@@ -153,13 +170,12 @@ OTHERS: dict[str, tuple[Callable[[str], dict], str]] = {
     "`stuck`: add `rewind`": (lambda _: unstick("rewind"), "a root's edge"),
     "`rewind`: multiply the rate by the pace": (follow_pace, "a flow of 32 layers"),
 }
-BY_MODEL = {"rate": lower_rate} | {x: functools.partial(go_back, x) for x in GONE_BACK}
-TRIALS = BY_MODEL | {name: trial for name, (trial, _) in OTHERS.items()}
+TRIALS = {"rate": lower_rate} | {name: trial for name, (trial, _) in OTHERS.items()}
 
 
 def jobs() -> list[list[dict]]:
-    by_model = [[{"advice": x, "problem": model} for x in BY_MODEL] for model in MODELS]
-    return by_model + [[{"advice": x, "problem": problem}] for x, (_, problem) in OTHERS.items()]
+    rates = [[{"advice": "rate", "problem": x}] for x in (*MODELS, *RATED)]
+    return rates + [[{"advice": x, "problem": problem}] for x, (_, problem) in OTHERS.items()]
 
 
 def tables(rows: list[dict]) -> list[str]:
@@ -169,18 +185,17 @@ def tables(rows: list[dict]) -> list[str]:
         scores = (row[key] for key in ("before", "after"))
         return " → ".join("lost" if x is None or x > 1e3 else f"{x:g}" for x in scores)
 
-    def of_rates(model: str) -> list[str]:
-        row = found["rate", model]
-        return [
-            model,
-            f"{row['tuned']:g}",
-            *(f"{change(x)} ({x['times']:g})" for x in row["rates"]),
-        ]
+    def of_rates(problem: str) -> list[str]:
+        def cell(trial: dict) -> str:
+            text = f"{change(trial)} ({trial['times']:.2g})"
+            return text if does_as_well(trial, row["untrained"]) else f"**{text}**"
 
-    back = ([x, *(change(found[x, model]) for model in MODELS)] for x in GONE_BACK)
+        row = found["rate", problem]
+        return [problem, f"{row['untrained']:g}", *(cell(x) if x else "" for x in row["rates"])]
+
+    header = ["Problem", "Untrained", "Tuned", *(f"{x} times" for x in TOO_HIGH[1:])]
     others = ([x, problem, change(found[x, problem])] for x, (_, problem) in OTHERS.items())
     return [
-        sweep.table(["Model", "Tuned", *(f"{x} times" for x in TOO_HIGH)], map(of_rates, MODELS)),
-        sweep.table(["Gone back after", *MODELS], back),
+        sweep.table(header, map(of_rates, (*MODELS, *RATED))),
         sweep.table(["Advice", "Run", "Error"], others),
     ]

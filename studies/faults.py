@@ -12,6 +12,7 @@ import optaxclip as oc
 from studies import data, tasks
 
 STEPS, DEPTH, WIDTH, BATCH = 600, 3, 32, 32
+EVERY = 60  # Calls between two checkpoints.
 NAN, INF = float("nan"), float("inf")
 
 
@@ -33,8 +34,9 @@ class Plant(NamedTuple):
     weight: float = 0.0  # This and the next two are added to one element of the layer's.
     mu: float = 0.0
     nu: float = 0.0
-    overall_rate: float = 1.0  # These two hold throughout.
+    overall_rate: float = 1.0  # These three hold throughout.
     limit: float = 1e3
+    patience: int = STEPS  # The loop stops after so many skips in a row.
 
 
 class Fault(NamedTuple):
@@ -63,6 +65,7 @@ FAULTS = {
     "infinite weight": Fault("weights", ONCE | {"weight": -INF}, True),
     "NaN first moment": Fault("moments stuck", ONCE | {"mu": NAN}, True),
     "infinite second moment": Fault("moments", ONCE | {"nu": INF}, True, None),
+    "weights that give NaN": Fault("nonfinite stuck", ONCE | {"weight": 3e38}, slack=ROUGHLY),
     "dead layer": Fault("dead", {"offset": -1e3}, True),
     "limit too low": Fault("limit", {"call": 0, "limit": 1e-3}, slack=None),
     "huge weight": Fault("rewind", ONCE | {"weight": 3e38}, slack=ROUGHLY),
@@ -197,15 +200,19 @@ class Trained(NamedTuple):
     untrained: jax.Array  # The held-out loss before the first step.
 
 
-def checkpoints(advance: Callable, run: tuple, inputs: jax.Array) -> list[dict]:
-    """After each fifth of a scan of the parameters and the state."""
+def checkpoints(advance: Callable, run: tuple, inputs: jax.Array, count: int) -> list[dict]:
+    """After each of so many equal parts of a scan of the parameters and the state."""
 
-    def fifth(run: tuple, inputs: jax.Array) -> tuple:
+    def part(run: tuple, inputs: jax.Array) -> tuple:
         params, state = run = jax.lax.scan(advance, run, inputs)[0]
         return run, {"params": params, "opt_state": state}
 
-    saved = jax.lax.scan(fifth, run, inputs.reshape(5, -1))[1]
-    return [jax.tree.map(lambda x, index=index: x[index], saved) for index in range(5)]
+    saved = jax.lax.scan(part, run, inputs.reshape(count, -1))[1]
+    return [jax.tree.map(lambda x, index=index: x[index], saved) for index in range(count)]
+
+
+def skips(state: Any) -> jax.Array:
+    return oc.metrics(state, fields="consecutive")["skip/consecutive"]
 
 
 def _boosted() -> optax.GradientTransformationExtraArgs:
@@ -260,10 +267,11 @@ def trainer(name: str, step: str) -> Callable[..., Trained]:
             told = {"value": now.value * loss, "boost": now.rate}
             grads = optax.tree.scale(now.gradient, grads)
             updates, state = tx.update(grads, state, params, **told)
-            return (optax.apply_updates(params, updates), state), None
+            moved = optax.apply_updates(params, updates), state
+            return optax.tree.where(skips(run[1]) >= plant.patience, run, moved), None
 
         first = model.init(init_key)
-        saved = checkpoints(advance, (first, tx.init(first)), jnp.arange(STEPS))
+        saved = checkpoints(advance, (first, tx.init(first)), jnp.arange(STEPS), STEPS // EVERY)
         return Trained(saved, score(saved[-1]["params"]), score(first))
 
     return train

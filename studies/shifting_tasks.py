@@ -74,20 +74,25 @@ def ppo() -> Task:
     return Task(lambda key: model.init(key, jnp.zeros(4)), None, fallen, 160, loop=loop)
 
 
-def dqn() -> Task:
-    """Values in a corridor with a reward at its end. The loss rises as they spread backward."""
+def dqn(slip: float = 0.0) -> Task:
+    """Values in a corridor with a reward at its end.
+
+    A share `slip` of the moves lead back to its start, so the loss rises with the values.
+    """
     model, places = _network(32, 2), jnp.eye(STATES)
     ahead = (np.arange(STATES)[:, None] + [-1, 1]).clip(0, STATES - 1)
     paid = np.float32(ahead == STATES - 1)
     best = np.zeros((STATES, 2))
     for _ in range(500):
-        best = paid + DISCOUNT * best.max(1)[ahead]
+        best = paid + DISCOUNT * ((1 - slip) * best.max(1)[ahead] + slip * best[0].max())
 
     def loop(tx: optax.GradientTransformation, run: tuple, keys: jax.Array) -> Any:
         def with_one_target(run: tuple, keys: jax.Array) -> tuple:
-            targets = paid + DISCOUNT * model.apply(run[0], places).max(1)[ahead]
+            values = model.apply(run[0], places).max(1)
 
             def loss(params: Any, key: jax.Array) -> jax.Array:
+                slipped = jax.random.bernoulli(jax.random.fold_in(key, 2), slip, ahead.shape)
+                targets = paid + DISCOUNT * values[jnp.where(slipped, 0, ahead)]
                 pairs = jax.random.randint(key, (32,), 0, 2 * STATES)
                 noise = 0.1 * jax.random.normal(jax.random.fold_in(key, 1), (32,))
                 misfit = (model.apply(params, places) - targets).ravel()[pairs]
@@ -105,9 +110,10 @@ def dqn() -> Task:
     return Task(lambda key: model.init(key, places), None, error, 3000, loop=loop)
 
 
-def gan() -> Task:
-    """A hinge GAN on a ring of 8 blobs. The error is the distance between samples and blobs."""
+def gan(hinge: bool = True) -> Task:
+    """A hinge GAN or a logistic one, on a ring of 8 blobs. The error is their distance from it."""
     maker, critic = _network(32, 2), _network(32, 1)
+    cost = (lambda x: nn.relu(1 - x)) if hinge else (lambda x: nn.softplus(-x))
     angles = np.arange(8) * np.pi / 4
     centres = 2 * jnp.stack([np.cos(angles), np.sin(angles)], 1)
 
@@ -116,12 +122,11 @@ def gan() -> Task:
 
     def critic_loss(params: Any, fake: jax.Array, key: jax.Array) -> jax.Array:
         real = jnp.tile(centres, (8, 1)) + 0.05 * jax.random.normal(key, (64, 2))
-        return (
-            nn.relu(1 - critic.apply(params, real)) + nn.relu(1 + critic.apply(params, fake))
-        ).mean()
+        return (cost(critic.apply(params, real)) + cost(-critic.apply(params, fake))).mean()
 
     def maker_loss(params: Any, judge: Any, key: jax.Array) -> jax.Array:
-        return -critic.apply(judge, fakes(params, key)).mean()
+        scores = critic.apply(judge, fakes(params, key))
+        return -scores.mean() if hinge else cost(scores).mean()
 
     def loop(tx: optax.GradientTransformation, run: tuple, keys: jax.Array) -> Any:
         def both(runs: tuple, key: jax.Array) -> tuple:

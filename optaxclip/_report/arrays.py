@@ -1,11 +1,13 @@
 """Which of a checkpoint's weights, moments and batch statistics hold a NaN or Inf."""
 
+import collections
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 
 from optaxclip._report.parts import is_at_hand
 from optaxclip._stored.kinds import KINDS, is_injector
@@ -13,91 +15,134 @@ from optaxclip._tree.floats import is_inexact
 from optaxclip._tree.paths import Path, children, flatten, is_hole, natural_order, show
 
 # What Optax calls them. Anything inside a guard or an `opt_state` counts as a moment too.
+ACCUMULATORS = {"acc_grads": "optax.MultiSteps", "grad_acc": "optax.apply_every"}
 _MOMENTS = {"mu", "nu", "trace", "ema", "v", "v_row", "v_col", "sum_of_squares", "e_g", "e_x"}
 _HOLDERS = {"opt_state", "clip_state", "inner_state", "inner_opt_state"}
-_ROOTS = _MOMENTS | {"params", "model"}  # The keys below which a leaf's own name begins.
+_ROOTS = {"params", "model"}  # The keys below which a weight's own name begins.
 _STATISTICS = {"mean", "var"}  # Of Flax's BatchNorm, in Linen and in NNX.
 
 
 class Arrays(NamedTuple):
-    """The names of the leaves that are not finite."""
+    """The names of the leaves that are not finite, and what was there to look at."""
 
     weights: list[str]
     moments: dict[str, list[str]]  # Each with those of its moments.
     statistics: list[str]
     saw_weights: bool
+    saw_moments: bool
+
+
+class _Leaf(NamedTuple):
+    above: Path
+    name: Path
+    moment: str | None  # None for a weight.
+    value: Any
 
 
 def inspect(tree: Any, groups: set[str]) -> Arrays:
     """`groups` are those of its monitors."""
-    weights, moments, saw_weights = set(), dict[str, list[str]](), False
-    trained = dict(_trained(leaves := list(_floats(tree, ())), groups))
-    others = ((_bare(path), x) for path, x in leaves if path not in trained and np.ndim(x))
-    statistics = [show(at) for at, x in others if _STATISTICS & {*at[-1:]} and not is_finite(x)]
-    for path, leaf in trained.items():
-        moment, name = _split(path, groups)
-        saw_weights |= moment is None
-        if is_finite(leaf):
+    everything, keys = list(_leaves(tree, ())), collections.defaultdict[Path, set[str]](set)
+    for path, _ in everything:
+        for depth, key in enumerate(path):
+            keys[path[:depth]].add(key)
+    leaves = [_read(path, x, groups, keys) for path, x in everything if is_inexact(x)]
+    trained, statistics = _sort_out(leaves, groups)
+    weights, moments = set(), dict[str, list[str]]()
+    for leaf in sorted(trained, key=lambda x: natural_order(show(x.name))):
+        if is_sound(leaf.value):
             continue
-        if moment is None:
-            weights.add(name)
+        if leaf.moment is None:
+            weights.add(show(leaf.name))
         else:
-            moments.setdefault(name, []).append(moment)
-    ordered = {name: moments[name] for name in sorted(moments, key=natural_order)}
-    return Arrays(sorted(weights, key=natural_order), ordered, statistics, saw_weights)
+            moments.setdefault(show(leaf.name), []).append(leaf.moment)
+    return Arrays(
+        sorted(weights, key=natural_order),
+        moments,
+        [show(x.above + x.name) for x in statistics if not is_sound(x.value)],
+        saw_weights=any(x.moment is None for x in trained),
+        saw_moments=any(x.moment for x in trained),
+    )
 
 
-def _floats(tree: Any, above: Path) -> Iterator[tuple[Path, Any]]:
+def _leaves(tree: Any, above: Path) -> Iterator[tuple[Path, Any]]:
     """Those that are not the figures of our own states, or hyperparameters."""
     for path, node in flatten(tree, lambda x: is_hole(x) or type(x) in KINDS or is_injector(x)):
-        if (kind := KINDS.get(type(node))) and kind.wraps:
-            yield from _floats(getattr(node, kind.wraps, None), (*above, *path, kind.wraps))
+        if kind := KINDS.get(type(node)):
+            beside = "acc_grads" if isinstance(node, optax.MultiStepsState) else None
+            for field in filter(None, (kind.wraps, beside)):
+                yield from _leaves(getattr(node, field, None), (*above, *path, field))
         elif is_injector(node):
             inner = dict(children(node)).get(("inner_state",))
-            yield from _floats(inner, (*above, *path, "inner_state"))
-        elif is_inexact(node):
+            yield from _leaves(inner, (*above, *path, "inner_state"))
+        else:
             yield (*above, *path), node
 
 
-def _trained(leaves: list[tuple[Path, Any]], groups: set[str]) -> list[tuple[Path, Any]]:
-    """A mask or a best loss may be infinite. Where the groups do not tell, only scalars are out."""
+def _read(path: Path, value: Any, groups: set[str], keys: dict[Path, set[str]]) -> _Leaf:
+    """`keys` has those of each node. By its neighbours, a layer called `v` is no moment."""
 
-    def spelt(keys: Iterable[str]) -> str:
-        return f"/{'/'.join(key for key in keys if not key.isdigit())}/"  # A stack has no numbers.
+    def is_moment(depth: int) -> bool:
+        beside = keys[path[:depth]]
+        is_state = "count" in beside or beside <= _MOMENTS or _HOLDERS.intersection(path[:depth])
+        return path[depth] in ACCUMULATORS or (path[depth] in _MOMENTS and bool(is_state))
 
-    names = {spelt(group.split("/")) for group in groups}
-    named = [(path, x) for path, x in leaves if any(map(spelt(path).__contains__, names))]
-    if named and "_rest" not in groups:
-        return named
-    return [(path, x) for path, x in leaves if np.ndim(x) or _ROOTS.intersection(path)]
-
-
-def _bare(path: Path) -> Path:
-    """Out of NNX's box, if it is one."""
-    return path[:-1] if path[-1:] == ("value",) else path
-
-
-def _split(path: Path, groups: set[str]) -> tuple[str | None, str]:
-    """The moment's name, or None for a weight, and the leaf's."""
-    bare = _bare(path)
+    is_boxed = len(path) > 1 and keys[path[:-1]] == {"value"}  # As NNX keeps an array.
+    bare = path[:-1] if is_boxed else path
     cuts = [(x[:i], x[i:]) for x in (path, bare) for i in range(len(x)) if show(x[i:]) in groups]
-    cuts += [(bare[: i + 1], bare[i + 1 :]) for i, key in enumerate(bare) if key in _ROOTS]
-    above, name = cuts[0] if cuts else (bare[:-1], bare)
-    if known := [key for key in above if key in _MOMENTS]:
-        return known[-1], show(name)
-    is_held = _HOLDERS.intersection(above)
-    return next(x for x in reversed(above) if not x.isdigit()) if is_held else None, show(name)
+    marks = [i + 1 for i, key in enumerate(bare) if key in _ROOTS or is_moment(i)]
+    cuts += [(bare[:i], bare[i:] or path[i:]) for i in marks]
+    above, name = cuts[0] if cuts else ((), bare)
+    if known := [key for depth, key in enumerate(above) if is_moment(depth)]:
+        return _Leaf(above, name, known[-1], value)
+    outer = [key for key in (above if cuts else bare[:-1]) if not key.isdigit()]
+    return _Leaf(above, name, outer[-1] if _HOLDERS.intersection(outer) else None, value)
 
 
-def is_finite(leaf: Any) -> bool:
-    """An outline counts as finite. So does what other hosts hold, which may not call with us."""
+def _sort_out(leaves: list[_Leaf], groups: set[str]) -> tuple[list[_Leaf], list[_Leaf]]:
+    """Those that are trained, and the batch statistics. A buffer or a best loss may be infinite.
+
+    What is trained has a monitor's group. Failing that, it is known by its place or its moment.
+    """
+
+    def among(names: Iterable[Iterable[str]]) -> list[bool]:
+        def spelt(keys: Iterable[str]) -> Path:
+            return tuple(key for key in keys if not key.isdigit())  # A stack has no numbers.
+
+        wanted, paths = set(map(spelt, names)) - {()}, (spelt(x.above + x.name) for x in leaves)
+        return [any(x[i:j] in wanted for j in range(len(x) + 1) for i in range(j)) for x in paths]
+
+    named = among(group.split("/") for group in groups)
+    if not (is_known := any(named) and "_rest" not in groups):
+        named = among(x.name for x in leaves if x.moment)
+    trained, statistics, others = list[_Leaf](), list[_Leaf](), list[_Leaf]()
+    for leaf, is_named in zip(leaves, named, strict=True):
+        is_placed = _ROOTS.intersection(leaf.above) or leaf.moment in _MOMENTS
+        is_statistic = _STATISTICS.intersection(leaf.name[-1:]) and "params" not in leaf.above
+        if is_named and (is_known or is_placed or np.ndim(leaf.value)):
+            trained.append(leaf)
+        elif is_statistic and np.ndim(leaf.value):
+            statistics.append(leaf)
+        elif not is_known and (is_placed or np.ndim(leaf.value)):
+            (trained if is_placed or leaf.moment else others).append(leaf)
+    return trained + others * all(x.moment for x in trained), statistics
+
+
+def is_sound(leaf: Any) -> bool:
+    """Whether it is finite, or a mask: zeros and minus infinities.
+
+    An outline counts as sound. So does what other hosts hold, which may not call with us.
+    """
     if isinstance(leaf, jax.ShapeDtypeStruct) or not is_at_hand(leaf):
         return True
     if isinstance(leaf, jax.Array):
-        return bool(_all_finite(leaf if leaf.is_fully_addressable else leaf.addressable_data(0)))
-    return bool(np.isfinite(leaf).all())
+        return bool(_on_device(leaf if leaf.is_fully_addressable else leaf.addressable_data(0)))
+    return bool(np.isfinite(leaf).all() or _is_mask(np.asarray(leaf)))
+
+
+def _is_mask(leaf: Any) -> Any:
+    return ((leaf == 0) | (leaf == -np.inf)).all()
 
 
 @jax.jit
-def _all_finite(leaf: jax.Array) -> jax.Array:
-    return jnp.isfinite(leaf).all()
+def _on_device(leaf: jax.Array) -> jax.Array:
+    return jnp.logical_or(jnp.isfinite(leaf).all(), _is_mask(leaf))

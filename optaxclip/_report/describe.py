@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from typing import Any
 
+from optaxclip._report.text import printable
 from optaxclip._tree.grouping import GLOBAL, LEAF, UNIT, Options, Per, Selector, Stacked
 from optaxclip._tree.paths import flatten, is_hole, natural_order, show
 from optaxclip._tree.plan import LEFT_OUT
@@ -53,5 +54,6 @@ def describe(
     for name, size, leaves in zip(names, [*plan.sizes(), left_out], members, strict=True):
         for line, text in enumerate(sorted(leaves, key=natural_order)):
             rows.append(("", "", text) if line else (name, f"{size:,}", text))
+    rows = [(printable(name), size, printable(text)) for name, size, text in rows]
     first, second = (max(len(row[column]) for row in rows) for column in (0, 1))
     return "\n".join(f"{name:<{first}}  {size:>{second}}  {text}" for name, size, text in rows)

@@ -11,6 +11,7 @@ import numpy as np
 from optaxclip._report.findings.blame import likeliest_first, source_of_spike
 from optaxclip._report.findings.note import number
 from optaxclip._report.records import History
+from optaxclip._report.text import printable
 from optaxclip._step.journal import SPIKE
 
 if TYPE_CHECKING:
@@ -98,7 +99,7 @@ def loss(history: History, axes: Axes) -> None:
 def pace(history: History, lines: dict[str, Any], axes: Axes) -> None:
     for (label, rows), color in zip(lines.items(), itertools.cycle([_BLUE, _PURPLE])):
         first, *_ = axes.plot(history.steps, _positive(rows).T, color=color, lw=1)
-        first.set_label(label)
+        first.set_label(literal(label))
     axes.set_yscale("log")
     _finish(axes, "factor")
     axes.set_ylim(min(axes.get_ylim()[0], 0.1), 1.5)
@@ -119,8 +120,13 @@ def marks(history: History, given: list[Mark], column: Sequence[Axes]) -> None:
         column[0].annotate(text, (step, 1), (0, 19), column[0].get_xaxis_transform(), **style)
 
 
+def literal(text: str) -> str:
+    """Matplotlib would take what stands between two dollar signs for a formula."""
+    return printable(text).replace("$", r"\$")
+
+
 def _short(name: str, most: int) -> str:
-    return name if len(name) <= most else f"…{name[1 - most :]}"
+    return literal(name if len(name) <= most else f"…{name[1 - most :]}")
 
 
 def _runs(history: History, axes: Axes, rows: Any, label: str) -> None:
@@ -200,7 +206,7 @@ def heat_map(history: History, given: Norms, groups: list[str], axes: Axes) -> N
             axes.plot(*spot, "o", markersize=13, markerfacecolor="none", color=color, mew=width)
         side, box = -20 if 2 * step > len(steps) else 12, {"color": "white", "pad": 1}
         axes.annotate(letter, spot, (side, -4), textcoords="offset points", bbox=box)
-        captions.append(f"{letter}: at {history.place(run, step)}, {what}")
+        captions.append(f"{letter}: at {history.place(run, step)}, {literal(what)}")
     axes.set_title("\n".join(captions), loc="left", fontsize=9)
 
 

@@ -15,8 +15,10 @@ from jax import lax
 from optaxclip._clip import clip_state
 from optaxclip._compat import xla
 from optaxclip._report import parts
+from optaxclip._report.case import Case
 from optaxclip._report.metrics import PEAK, figures, read, spell
-from optaxclip._report.report import Case
+from optaxclip._report.report import of_case
+from optaxclip._report.text import say
 from optaxclip._step.keywords import with_keywords
 from optaxclip._stored.kinds import LoggingState
 from optaxclip._tree import checks, floats
@@ -113,7 +115,13 @@ class _Printer:
     def show(self, step: int, states: list[Any]) -> None:
         if step < self._step:  # A compiled loop starts again without calling `init`.
             self.forget()
-        found = Case(states).report()
-        if found._events - self._told or not (states or self._step):
-            print(f"optaxclip: {found}\n", flush=True)
-        self._step, self._told = step, self._told | found._events
+        case = Case(states)
+        # What lasts is the same event while its counts go up, and its estimated call moves.
+        events = {
+            (which, x.kind, x.call if x.kind in ("nonfinite", "spike", "rewind") else x.harm)
+            for which, notes in case.notes.items()
+            for x in notes
+        }
+        if events - self._told or not (states or self._step):
+            say(f"optaxclip: {of_case(case)}\n")
+        self._step, self._told = step, self._told | events

@@ -25,7 +25,7 @@ from optaxclip._step.state import StepState, decode_names
 from optaxclip._stored import format_1
 from optaxclip._stored.kinds import KINDS
 from optaxclip._tree import checks
-from optaxclip._tree.paths import flatten, unboxed
+from optaxclip._tree.paths import Path, flatten, unboxed
 from optaxclip._tree.plan import WHOLE
 
 Role = Literal["monitor", "guard", "clipper", "brake", "cap", "rewind"]
@@ -46,6 +46,8 @@ class Part(Generic[S]):
     role: Role = dataclasses.field(metadata={"static": True})
     name: str = dataclasses.field(metadata={"static": True})
     groups: tuple[str, ...] = dataclasses.field(metadata={"static": True})  # Of its rows.
+    owner: Path = dataclasses.field(metadata={"static": True})  # Its place, or its step's.
+    is_in_step: bool = dataclasses.field(metadata={"static": True})
     state: S
     journal_state: JournalState | None = None  # Of a monitor.
     accumulator_state: AccumulatorState | None = None  # This and the next are of a step's guard.
@@ -73,12 +75,13 @@ def _find(tree: Any, names: dict[int, list[str]]) -> list[Part[Any]]:
     found, kinds = [], (StepState, JournalState, *_ROLES, format_1.AccumulateState, Part)
     for path, node in flatten(tree, lambda x: isinstance(x, kinds)):
         if isinstance(node, StepState):
-            found += _of_step(node)
+            found += [dataclasses.replace(x, owner=path, is_in_step=True) for x in _of_step(node)]
         elif isinstance(node, JournalState):
             journal = node._replace(monitor_state=None)
-            found.append(_part("monitor", node.monitor_state, names, journal_state=journal))
+            found.append(_part("monitor", node.monitor_state, names, path, journal_state=journal))
         elif role := _ROLES.get(type(node)):
-            found += [_part(role, node, names), *_find(getattr(node, "inner_state", None), names)]
+            inner = _find({(*path, "inner_state"): getattr(node, "inner_state", None)}, names)
+            found += [_part(role, node, names, path), *inner]
         elif isinstance(node, Part):
             found.append(node)
         elif isinstance(node, format_1.AccumulateState):
@@ -96,7 +99,7 @@ def _of_step(state: StepState) -> list[Part[Any]]:
     names = decode_names(state.stored_names) if is_nameless else {}
 
     def each(role: Role, stage: Any, **beside: Any) -> list[Part[Any]]:
-        return [_part(role, stage, names, **beside)] if stage else []
+        return [_part(role, stage, names, (), **beside)] if stage else []
 
     window = state.accumulator_state and state.accumulator_state._replace(acc_grads=None)
     return [
@@ -108,7 +111,9 @@ def _of_step(state: StepState) -> list[Part[Any]]:
     ]
 
 
-def _part(role: Role, state: Any, names: dict[int, list[str]], **beside: Any) -> Part[Any]:
+def _part(
+    role: Role, state: Any, names: dict[int, list[str]], place: Path, **beside: Any
+) -> Part[Any]:
     """A checkpoint of arrays alone has lost the names. If `names` lacks them, rows get numbers."""
     if isinstance(state, SkipState):
         state = state.guard_state
@@ -133,7 +138,7 @@ def _part(role: Role, state: Any, names: dict[int, list[str]], **beside: Any) ->
         norms = getattr(state, "norm_before", getattr(state, "latest_norm", [0]))
         numbered = [f"{UNNAMED}{row}" for row in range(np.shape(norms)[-1])]
         groups = stored or (numbered if len(numbered) > 1 else groups)
-    return Part(role, name, tuple(groups), state, **beside)
+    return Part(role, name, tuple(groups), place, False, state, **beside)
 
 
 def fetch(parts: list[Part[Any]]) -> tuple[list[Part[Any]], Any]:

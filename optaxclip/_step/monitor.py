@@ -199,7 +199,8 @@ def _record(
     # Logarithms, since the quotient of two norms may be out of range.
     rise = jnp.log(new) - jnp.log(old)
     # A layer behind one that starts at zero wakes up, so at first it is held to the largest.
-    surprise = jnp.where(warm, rise, jnp.log(new) - jnp.log(jnp.maximum(old, usual.max())))
+    is_known = state.usual_calls >= _MEMORY
+    surprise = jnp.where(is_known, rise, jnp.log(new) - jnp.log(jnp.maximum(old, usual.max())))
     factor = jnp.minimum(jnp.exp(surprise), jnp.finfo(rise.dtype).max)
     factor = jnp.where(counted & (state.usual_calls >= _UNJUDGED), factor, 0)
     worst = factor > as_float(state.spike_factor)

@@ -1,6 +1,5 @@
 """`python -m optaxclip` and `report(path)`, on each format of checkpoint."""
 
-import functools
 import json
 import pickle
 import shutil
@@ -9,7 +8,6 @@ import sys
 import weakref
 
 import equinox as eqx
-import flax.serialization
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -22,49 +20,13 @@ from jax import P
 from jax.sharding import AxisType
 
 import optaxclip as oc
-from helpers import INF, NAN, f32, run
+from helpers import INF, NAN, f32
 from meshes import make_mesh, place
-from optaxclip._report import checkpoints
+from optaxclip._report.checkpoints import formats
 from optaxclip._report.command import main
+from saved import PARAMS, TX, either, history, save
 
 pytestmark = pytest.mark.usefixtures("standard_promotion")
-
-TX = oc.stabilize(optax.adam(1e-3), brake=True, stacked="layers")
-PARAMS = {"layers": {"kernel": jnp.ones((3, 8)), "bias": jnp.ones(3)}, "head": jnp.ones(8)}
-
-
-def save(path, tree):
-    if path.suffix == ".msgpack":
-        path.write_bytes(flax.serialization.to_bytes(tree))
-    else:
-        with ocp.StandardCheckpointer() as checkpointer:
-            checkpointer.save(path, tree)
-    return path
-
-
-@functools.cache
-def history(nan_from=INF, nan_until=INF):
-    """A checkpoint after each 20 of 100 calls. The NaNs are in the middle layer's bias."""
-    saved, state = {}, TX.init(PARAMS)
-    for start in range(0, 100, 20):
-        grads = jax.tree.map(lambda x: np.ones((20, *x.shape), "f4"), PARAMS)
-        calls = start + np.arange(20)
-        grads["layers"]["bias"][(calls >= nan_from) & (calls < nan_until), 1] = NAN
-        state = run(TX, grads, PARAMS, state, value=np.full(20, 9, "f4"))[1]
-        saved[start + 20] = {"params": PARAMS, "opt_state": state}
-    return saved
-
-
-@pytest.fixture
-def shell(capsys):
-    def call(*arguments):
-        status = main(list(map(str, arguments)))
-        return status, *capsys.readouterr()
-
-    return call
-
-
-either = pytest.mark.parametrize("suffix", ["", ".msgpack"], ids=["orbax", "flax"])
 
 
 @either
@@ -181,11 +143,11 @@ def test_in_a_process_that_lacks_the_mesh_and_then_the_data(tmp_path):
 
 def test_orbaxs_large_arrays_are_read_one_at_a_time(tmp_path, monkeypatch):
     size = 2**20
-    monkeypatch.setattr(checkpoints, "_BATCH", size)
+    monkeypatch.setattr(formats, "_BATCH", size)
     params = {f"w{index}": np.ones(size // 4, "f4") for index in range(32)}
     params["w17"][-1] = INF
     path = save(tmp_path / "saved", {"params": params, "state": oc.monitor().init(params)})
-    seen, held, look = [], [], checkpoints.is_finite
+    seen, held, look = [], [], formats.is_sound
 
     def spy(array):
         if isinstance(array, np.ndarray) and array.strides != (0,):  # No stand-in.
@@ -193,7 +155,7 @@ def test_orbaxs_large_arrays_are_read_one_at_a_time(tmp_path, monkeypatch):
             held.append(sum(x().nbytes for x in seen if x() is not None))
         return look(array)
 
-    monkeypatch.setattr(checkpoints, "is_finite", spy)
+    monkeypatch.setattr(formats, "is_sound", spy)
     assert oc.report(path).suspects == ("w17",) and len(held) >= 32 and max(held) < 3 * size
 
 
@@ -212,9 +174,10 @@ def test_what_cannot_be_read_gets_one_line(tmp_path, shell, monkeypatch):
     (tmp_path / "pickle").write_bytes(pickle.dumps(Trap()))
     refused("pickle", "is a pickle")
     (tmp_path / "empty").touch()
-    refused("empty", "not a file of Flax bytes")
-    save(tmp_path / "adam.msgpack", optax.adam(1.0).init(PARAMS))
-    refused("adam.msgpack", "no state of optaxclip's")
+    refused("empty", "is empty")
+    save(tmp_path / "tokens.msgpack", {"tokens": np.arange(3)})
+    refused("tokens.msgpack", "no weights and no optimizer")
+    assert "gs://bucket/run is not a local path" in shell("gs://bucket/run")[2]
 
     whole = save(tmp_path / "whole.msgpack", history()[20]).read_bytes()
     (tmp_path / "half").write_bytes(whole[: len(whole) // 2])

@@ -50,7 +50,7 @@ ONE = {"s": f32(1)}
 
 def test_a_finding_is_a_string_with_a_kind_a_call_and_groups():
     norms = noise(40, 3)
-    norms[20, 1] = NAN
+    norms[20:, 1] = NAN
     found = report(PLAIN, {"s": norms})
     for again in (found, copy.deepcopy(found), pickle.loads(pickle.dumps(found))):
         (finding,) = again.findings
@@ -73,7 +73,11 @@ def test_a_loss_that_is_well_above_its_best(after, offset):
     began = 400 + 360 * (after[10] == 2.6)
     found = report(JOURNAL, levels(1, 800), value=loss)
     ((kind, call),) = brief(found)
-    assert kind == "loss" and abs(call - began) <= 12 and began - 32 < found.last_good_call < began
+    assert kind == "loss" and abs(call - began) <= 12
+    if after[-1] > 1000:
+        assert began - 32 < found.last_good_call < began and "Resume" in found.findings[0]
+    else:  # So does the loss of a new task.
+        assert found.last_good_call is None and "Resume" not in str(found)
     assert "cannot tell whether the loss rose" in str(report(PLAIN, levels(1, 800), value=loss))
 
 
@@ -85,8 +89,9 @@ def test_a_loss_that_is_well_above_its_best(after, offset):
         np.where(abs(np.arange(800) - 400) < 50, 100, FALLING),
         np.r_[np.geomspace(2, 1e-6, 600), np.full(200, 1e-4)],
         np.r_[-np.hanning(200), np.zeros(600)],
+        np.linspace(-1e-8, 2e-7, 800),
     ],
-    ids=["noisy", "one bad batch", "recovered", "tiny", "policy gradient"],
+    ids=["noisy", "one bad batch", "recovered", "tiny", "policy gradient", "rounding"],
 )
 def test_a_loss_that_is_fine(loss):
     assert not report(JOURNAL, levels(1, 800), value=loss.astype("f4")).findings
@@ -96,15 +101,29 @@ def test_a_loss_that_is_fine(loss):
 def test_a_rate_that_jumps_late_in_the_run(monitor):
     adam = optax.adam(lambda step: jnp.where(step < 400, 1e-3, 1e3))
     found = report(stabilized(monitor, adam), levels(1, 2000), ONE)
-    call, before = (400, 399) if monitor is JOURNAL else (None, None)
-    assert brief(found) == [("rate", call)] and found.last_good_call == before
-    assert re.search(r"is too high. Try 0.000[12] times", found.findings[0])  # The cap is 0.15.
+    assert brief(found) == [("rate", 400 if monitor is JOURNAL else None)]
+    assert found.last_good_call is None
+    assert re.search(r"Try 0.000[12] times", found.findings[0])  # The cap is 0.15.
 
 
-def test_a_rate_that_was_too_high():
-    adam = optax.adam(lambda step: jnp.where(step < 1000, 1.0, 1e-3))
-    (finding,) = report(stabilized(JOURNAL, adam), levels(1, 1100), ONE).findings
-    assert finding.kind == "rate" and "was too high" in finding
+@pytest.mark.parametrize(
+    ("rate", "high", "named"), [(1.0, 1000, "0.2"), (1.0, 100, None), (10.0, 500, None)]
+)
+def test_a_rate_is_named_if_it_set_the_pace_of_most_steps(rate, high, named):
+    adam = optax.adam(lambda step: jnp.where(step < high, rate, 1e-3))
+    found = report(stabilized(JOURNAL, adam), levels(1, 1100), ONE)
+    assert re.findall("Try (.*) times", str(found)) == [named] * bool(named)
+
+
+def test_the_named_rate_asks_for_the_steps_that_the_brake_allowed():
+    def steps(rate):
+        tx, extra = oc.stabilize(optax.sgd(rate), max_change=10.0), {"value": np.ones(200, "f4")}
+        updates, state = run(tx, {"s": np.ones((200, 1), "f4")}, ONE, **extra)
+        return np.median(updates["s"]), str(oc.report(state))
+
+    taken, said = steps(10.0)
+    again, said = steps(10.0 * float(re.search("Try (.*) times", said)[1]))
+    assert again == pytest.approx(taken, rel=0.1) and "No findings" in said
 
 
 @pytest.mark.parametrize(("monitor", "calls"), [(PLAIN, 200), (JOURNAL, 200), (JOURNAL, 202)])
@@ -188,6 +207,19 @@ def test_floats_that_are_not_trained_may_be_infinite():
 @either
 def test_a_spike_among_the_first_norms(monitor):
     assert brief(report(monitor, {"s": f32(1, 1, 1e3, 1e8)[:, None]})) == [("spike", 3)]
+
+
+@either
+def test_a_gradient_that_starts_as_rounding_has_not_spiked(monitor):
+    """As the output bias of a full-batch fit of symmetric data."""
+    norms = noise(100, 2)
+    norms[:5, 1] *= 1e-4
+    assert not report(monitor, {"s": norms}).findings
+
+
+def test_norms_that_jump_but_stay_below_their_start_have_not_shifted():
+    norms = np.r_[np.geomspace(1, 1e-4, 500), np.full(300, 1e-2)].astype("f4")
+    assert not report(JOURNAL, {"s": norms[:, None]}).findings
 
 
 @either

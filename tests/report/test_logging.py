@@ -74,7 +74,7 @@ def test_across_devices(how):
 def test_by_default_it_prints_each_event_once_in_each_run(capsys):
     tx, norms = oc.with_logging(oc.monitor(), every=10), np.ones(100, np.float32)
     spoiled = norms.copy()
-    spoiled[25::7], spoiled[71] = NAN, 1e3
+    spoiled[[29, 35, 55]], spoiled[71] = NAN, 1e3
     for steps, expected in ((norms, []), (spoiled, ["30", "80"]), (spoiled, ["30", "80"])):
         jax.block_until_ready(run(tx, {"w": steps}))
         reports = capsys.readouterr().out.split("optaxclip: ")[1:]

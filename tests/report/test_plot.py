@@ -154,7 +154,7 @@ def test_the_brake_rewinds_and_findings_are_drawn():
     close(lines["rewind/pace"].get_ydata()[19:21], [1, 0.5])
     for axes in figure.axes:
         assert [marks(axes)[x].get_xdata()[0] for x in ("_nonfinite", "_rewind")] == [5, 20]
-    assert [x.get_text() for x in clip.texts] == ["0: rate", "5: nonfinite a", "20: rewind"]
+    assert [x.get_text() for x in clip.texts] == ["5: nonfinite a", "20: rewind"]
 
 
 def test_a_run_that_stays_nan_shows_what_led_up_to_that():

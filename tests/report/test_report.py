@@ -114,7 +114,7 @@ def test_without_a_monitor_it_says_what_it_knows_and_how_to_learn_more():
     plain = oc.report(oc.clip(1.0).init(grads))
     assert not plain.findings and "no clipper" in str(plain) and "No findings" not in str(plain)
     assert all("oc.monitor()" in str(report) for report in (guarded, by_leaf, plain))
-    assert "Without a journal" in str(oc.report(oc.monitor().init(grads)))
+    assert "oc.monitor(journal=True)" in str(oc.report(oc.monitor().init(grads)))
     assert "value=loss" in str(oc.report(once(oc.monitor(journal=True), grads)[1]))
 
 

@@ -1,5 +1,6 @@
 """Which of the groups that a fault reached is its likeliest source, by their names."""
 
+import bisect
 import math
 import re
 from collections.abc import Iterable, Sequence
@@ -28,11 +29,12 @@ def likeliest_first(
     if not wholly:
         clear -= {layer for name in affected for layer in _layers(name)}
     numbers: dict[str, list[int]] = {}
-    for family, number in clear:
+    for family, number in sorted(clear):
         numbers.setdefault(family, []).append(number)
 
     def distance(family: str, number: int) -> float:
-        nearest = min((abs(number - x) for x in numbers.get(family, ())), default=math.inf)
+        at = bisect.bisect(own := numbers.get(family, []), number)
+        nearest = min((abs(number - x) for x in own[max(at - 1, 0) : at + 1]), default=math.inf)
         return nearest or 1.5  # A layer that is partly sound comes after its neighbours.
 
     def rank(name: str) -> list[tuple[float, int]]:

@@ -9,10 +9,9 @@ from optaxclip._methods.signal import FLOOR
 from optaxclip._report.findings.note import ENOUGH, Harm, Note, number, within
 from optaxclip._report.findings.run import Clipper, Journal, Run
 
-# At a tuned rate too, the brake and the cap hold back the first steps. So a factor on the update
-# counts if it is tiny, or if it is small for long.
-_TINY, _SMALL, _LONG = 0.1, 0.5, 200
-_SLACK = 3  # The brake allows steps about this many times as long as a good rate's.
+# At a tuned rate too, the brake and the cap hold back the first steps. So a small factor counts
+# once the optimizer has asked for as much as this many of the steps that it was allowed.
+_SMALL, _LONG = 0.5, 1000
 _UNDERSTATED = (
     "But the brake is too tight if `value` is a mean and the gradient is of a sum, or if the loss "
     "is near zero by design, as in RL. Then pass the sum, or brake=False."
@@ -27,59 +26,40 @@ _PARTS = 8  # Of a run. Half must lose that share of the gradient, and a late on
 
 
 def rate(run: Run) -> Iterator[Note]:
-    if run.journal and len(run.journal.track("factor").values):
-        note = _by_course(run, run.journal)
-    else:
-        note = _by_counts(run)
-    if note:
-        yield note
+    """It names the rate at which the optimizer would ask for the steps that the run took."""
+    has_course = run.journal and len(run.journal.track("factor").values)
+    seen = _by_course(run, run.journal) if run.journal and has_course else _by_counts(run)
+    for evidence, call, steps, factor in seen:
+        if 0 < factor < _SMALL and steps >= max(ENOUGH, _LONG * factor):
+            advice = [f"The learning rate is too high for that. Try {number(factor, 1)} times it."]
+            advice += [_UNDERSTATED] * any(bool(x.metrics(np)["active"]) for x in run.brakes)
+            yield Note("rate", Harm.LASTING, [evidence], advice, call)
+            return
 
 
-def _too_high(run: Run, evidence: list[str], call: int | None, factor: float, still: bool) -> Note:
-    braked = any(x.metrics(np)["active"] for x in run.brakes)
-    better = (
-        f"{number(factor / (_SLACK if braked else 1), 1)} times {'it' if still else 'that rate'}"
-    )
-    advice = [f"The learning rate {'is' if still else 'was'} too high. Try {better}."]
-    if braked:
-        advice.append(_UNDERSTATED)
-    return Note("rate", Harm.LASTING, evidence, advice, call)
+_Slowed = tuple[str, int | None, Any, float]  # The evidence, its first call, its steps, the factor.
 
 
-def _by_course(run: Run, journal: Journal) -> Note | None:
-    """Of the stretch in which the slowed steps most outnumber the others."""
+def _by_course(run: Run, journal: Journal) -> Iterator[_Slowed]:
+    """From where the slowed steps most outnumber the others, to the end."""
     calls, factors, counts = journal.track("factor")
-    lead = np.r_[0, np.cumsum(np.where(factors < _SMALL, counts, -counts))]
-    end = int((lead - np.minimum.accumulate(lead)).argmax())
-    start = end - int(lead[end::-1].argmin())
-    if (steps := counts[start:end].sum()) < ENOUGH:
-        return None
-    factor, still = float(np.median(factors[start:end])), end == len(factors)
-    is_most, is_late = 2 * steps >= counts.sum(), counts[:start].sum() > counts.sum() / 10
-    if not ((factor < _TINY and (still or is_late)) or (steps >= _LONG and (is_most or still))):
-        return None
-    braked = any(2 * x.slowed_steps >= steps for x in run.brakes)
-    who, call = "brake" if braked else "cap", int(calls[start])
+    start = int(np.where(factors < _SMALL, counts, -counts)[::-1].cumsum()[::-1].argmax())
+    steps, factor, call = counts[start:].sum(), float(np.median(factors[start:])), int(calls[start])
+    who = "brake" if any(2 * x.slowed_steps >= steps for x in run.brakes) else "cap"
     when = f"From about call {call}" if call else "From the start"
-    when += "" if still else f" to call {calls[end]}"
-    evidence = f"{when}, the {who} set the pace. It left {number(factor, 2)} of a usual update."
-    return _too_high(run, [evidence], call, factor, still)
+    left = f"It left {number(factor, 2)} of a usual update."
+    yield f"{when}, the {who} set the pace. {left}", call, steps, factor
 
 
-def _by_counts(run: Run) -> Note | None:
+def _by_counts(run: Run) -> Iterator[_Slowed]:
     """What a state with no journal shows: how many steps were slowed, and the latest factor."""
     seen: Any = [("brake", x.slowed_steps, x.brake_steps, x.last_factor) for x in run.brakes]
     for cap in (x.state for x in run.caps):
         steps = cap.rated_steps(np).max()
         seen.append(("cap", (cap.clip_rate(np).max() * steps).round(), steps, cap.scale(np).min()))
     for who, slowed, steps, latest in seen:
-        if 0 < latest < _SMALL and slowed >= (ENOUGH if latest < _TINY else max(_LONG, steps / 2)):
-            evidence = [
-                f"On {slowed / steps:.0%} of steps, the {who} shortened the optimizer's update.",
-                f"The latest was {number(1 / float(latest))} times too long.",
-            ]
-            return _too_high(run, evidence, None, float(latest), still=True)
-    return None
+        share = f"On {slowed / max(steps, 1):.0%} of steps, the {who} shortened the update."
+        yield f"{share} It left {number(latest, 2)} of the latest.", None, slowed, float(latest)
 
 
 def limit(run: Run) -> Iterator[Note]:
@@ -105,7 +85,7 @@ def recurring(run: Run) -> Iterator[Note]:
     advice = [
         "If those batches are corrupt, the clip is doing its job.",
         "If they are real, as rare labels are, it biases the model. Then loosen it (in "
-        "stabilize, with spike_ratio=None), and resume from the same state.",
+        "stabilize, with spike_ratio=None), and go on from the same state.",
     ]
     for c in run.clippers:
         share = float(c.state.clip_rate(np).max())
@@ -143,18 +123,18 @@ def _removed(journal: Journal) -> float:
     return float(min(np.sort(shares)[_PARTS // 2], 2 * shares[-2:].max()))
 
 
-def decisions(run: Run) -> Iterator[str]:
+def decisions(run: Run) -> Iterator[tuple[str, str]]:
     """Where a stage has given way. That is right for a healthy run, so it is no finding."""
     if any(x.has_let_go for x in run.brakes):
         yield (
-            "The brake let go, since the loss was not clearly above zero, or has doubled.\n"
-            "If that is not by design, pass typical_loss, with which it holds on."
+            "The brake let go, since the loss was not clearly above zero, or has doubled.",
+            "If that is not by design, pass typical_loss, with which it holds on.",
         )
     for c in run.clippers:
         if c.signal_state and (groups := c.where((sizes := c.signal_state.admitted_norm) > FLOOR)):
             yield (
                 f"`{c.name}` takes recurring norms of about {number(float(sizes.max()), 2)}"
-                f"{within(groups)} for a rare signal.\n"
+                f"{within(groups)} for a rare signal.",
                 "If those batches are corrupt, add skip_ratio=10. If they are real, it clipped "
-                "them at first, which a short run may not make up for: spike_ratio=None does not."
+                "them at first, which a short run may not make up for: spike_ratio=None does not.",
             )

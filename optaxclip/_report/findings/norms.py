@@ -8,7 +8,7 @@ import numpy as np
 from optaxclip._report.findings.blame import likeliest_first, source_of_spike
 from optaxclip._report.findings.note import ENOUGH, Harm, Note, counted, number, within
 from optaxclip._report.findings.run import Journal, Monitor, Run, rolling
-from optaxclip._step.journal import SPIKE, Event, spike_bar
+from optaxclip._step.journal import EVENTS, SPIKE, Event, spike_bar
 from optaxclip._tree.paths import abridge
 
 _MOST_SPIKES = 4  # That get findings. The largest do.
@@ -57,8 +57,9 @@ def _rises(m: Monitor, bars: np.ndarray) -> dict[int, np.ndarray]:
     """By call, each group's factor. Of all but a group's worst, only the size is known."""
     factors, calls = m.state.spike_factor, m.state.spike_call
     real, stayed = np.isfinite(bars), _stayed(m)
-    worst = calls[(factors >= bars) & ~stayed].tolist()
-    found = {call: (calls == call) * factors * real for call in worst}
+    order = np.argsort(-factors, kind="stable")
+    worst = list(dict.fromkeys(calls[order][((factors >= bars) & ~stayed)[order]].tolist()))
+    found = {call: (calls == call) * factors * real for call in worst[:EVENTS]}
     for event in m.journal.of(Event.SPIKE) if m.journal else ():
         hit = event.hit & real
         is_known = any(event.call <= call < event.call + event.length for call in worst)
@@ -85,8 +86,8 @@ def _spike(run: Run, m: Monitor, call: int, factors: np.ndarray, real: np.ndarra
     advice = ["Inspect that batch."]
     if not (run.clippers or any(guard.refused for guard in run.guards)):
         advice.append(
-            "Unless something else clips, wrap the optimizer in oc.stabilize, and resume with "
-            "oc.upgrade_state."
+            "Unless something else clips, wrap the optimizer in oc.stabilize, and take its state "
+            "along with oc.upgrade_state."
         )
     return Note("spike", Harm.PASSED, evidence, advice, call, hit)
 
@@ -144,8 +145,8 @@ def _shift_in_course(journal: Journal) -> _Rise:
     jumps, now = medians[length:] / means[:-length], np.median(journal.norms[:_STAYED])
     at = int(jumps.argmax())
     before, after = means[at], np.median(values[at + length :])
-    fall = (medians[:-length] / medians[length:])[: at + 1].max()
-    if jumps[at] >= max(_JUMP, 3 * fall) and min(now, after) >= 3 * before:
+    is_new = medians[at + length] > medians[: at + 1].max()
+    if jumps[at] >= _JUMP and is_new and min(now, after) >= 3 * before:
         (low,) = np.nonzero(values[: at + 2 * length] <= before * jumps[at] ** 0.5)
         return int(calls[low[-1]]), before, medians[at + length]
     calmest = int(means.argmin())
@@ -156,8 +157,8 @@ def _shift_in_course(journal: Journal) -> _Rise:
 
 def dead(run: Run) -> Iterator[Note]:
     advice = [
-        "Look for dead units, a stop_gradient or an unused layer. If it is frozen, `exclude` it, "
-        "and resume with oc.upgrade_state."
+        "If it is unused or frozen by design, `exclude` it, and go on with oc.upgrade_state.",
+        "If not, it does not learn. Look for dead units or a stray stop_gradient.",
     ]
     for m in run.monitors:
         calls = m.calls

@@ -22,11 +22,12 @@ Kind = Literal[
     "dead",
     "limit",
     "rewind",
+    "checkpoint",
 ]
 
 
 class Harm(enum.IntEnum):
-    LOST = 0  # The run cannot go on from here.
+    DAMAGE = 0  # Nothing shows that the run can go on from here. Only this sends it back.
     LASTING = 1
     PASSED = 2
 

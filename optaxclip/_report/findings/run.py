@@ -21,7 +21,7 @@ class Occurrence(NamedTuple):
     call: int
     length: int
     size: float
-    hit: np.ndarray  # By group.
+    hit: Any  # By group.
 
 
 class Track(NamedTuple):
@@ -41,6 +41,18 @@ class Journal:
         self.norms, self.losses = (  # The latest, newest first.
             np.array(row[:filled], float) for row, filled in zip(*state.latest, strict=True)
         )
+
+    @functools.cached_property
+    def stretches(self) -> list[Occurrence]:
+        """Of bad calls in a row, each known by how it began. Spoiled weights begin none."""
+        found, end, is_open = list[Occurrence](), None, False
+        for event in (x for x in self.events if x.kind is not Event.SPIKE):
+            if is_open and event.call == end:
+                found[-1] = found[-1]._replace(length=found[-1].length + event.length)
+            elif is_open := event.kind not in (Event.WEIGHTS, Event.REWIND):
+                found.append(event)
+            end = event.call + event.length
+        return found
 
     def of(self, *kinds: Event) -> list[Occurrence]:
         return [event for event in self.events if event.kind in kinds]
@@ -85,6 +97,13 @@ class Guard:
         self.dropped = int(window.dropped_batches) if window else 0
         self.accumulated = int(figures["micro_step"])
 
+    def skipping_since(self, calls: int) -> int | None:
+        """By a clock that has so many. With accumulation, a skipped step stands for its window."""
+        skipped = int(self.state.consecutive_skips)
+        in_windows = round(skipped * self.calls / max(int(self.state.steps_seen), 1))
+        length = self.in_a_row - skipped + (skipped and self.accumulated + in_windows)
+        return max(calls - length, 0) if self.in_a_row else None
+
 
 class Run:
     def __init__(self, parts: list[Part[Any]], arrays: Arrays):
@@ -104,6 +123,11 @@ class Run:
         stepped = max((x.steps for x in self.clippers + self.caps), default=0)
         # The clock by which calls are numbered.
         self.calls = next(x for x in (self.watched, self.guarded, stepped) if x is not None)
+        since = [guard.skipping_since(self.calls) for guard in self.guards]
+        if self.journal:
+            since += [x.call for x in self.journal.stretches if self.journal.goes_on(x)]
+        # The first of the bad or skipped calls with which the run ends, if it does.
+        self.failing_since = min((call for call in since if call is not None), default=None)
 
     @property
     def sees_all(self) -> bool:
