@@ -5,6 +5,7 @@ import tempfile
 
 import flax.serialization
 import jax
+import numpy as np
 
 import optaxclip as oc
 from studies import faults
@@ -30,11 +31,17 @@ def named(saved: dict[int, dict]) -> int | None:
     return good and int(good.name)
 
 
+def _is_sound(saved: dict) -> bool:
+    """Whether it was saved after a call that was not skipped, with finite weights and moments."""
+    arrays = jax.tree.leaves((saved["params"], saved["opt_state"].opt_state))
+    return not faults.skips(saved["opt_state"]) and all(np.isfinite(x).all() for x in arrays)
+
+
 def follow(model: str, step: str, fault: str, seed: int) -> dict:
     """For each loop, whether the run then ends well, and how many good checkpoints it has lost.
 
-    A checkpoint is good if it was saved after a sound call, and the run ends well from it. With
-    none named, the run starts anew. A loop that would stop, but never does, is left out.
+    A checkpoint is good if it is sound, and the run ends well from it. With none named, the run
+    starts anew. A loop that would stop, but never does, is left out.
     """
     train = faults.trainer(model, step)
     twin = train(seed, Plant())
@@ -45,7 +52,7 @@ def follow(model: str, step: str, fault: str, seed: int) -> dict:
             return bool(end.held_out - twin.held_out <= WELL * (twin.untrained - twin.held_out))
 
         call = named(saved := by_call(run))
-        later = [x for x in saved if x > (call or 0) and not faults.skips(saved[x]["opt_state"])]
+        later = [x for x in saved if x > (call or 0) and _is_sound(saved[x])]
         return {"well": call is None or ends_well(call), "lost": sum(map(ends_well, later))}
 
     plant = faults.plant_of(fault, seed)

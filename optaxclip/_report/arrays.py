@@ -1,6 +1,7 @@
 """Which of a checkpoint's weights, moments and batch statistics hold a NaN or Inf."""
 
 import collections
+import itertools
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
@@ -46,7 +47,9 @@ def inspect(tree: Any, groups: set[str]) -> Arrays:
         for depth, key in enumerate(path):
             keys[path[:depth]].add(key)
     leaves = [_read(path, x, groups, keys) for path, x in everything if is_inexact(x)]
-    trained, statistics = _sort_out(leaves, groups)
+    is_trained = _trained(leaves, groups)
+    trained = list(itertools.compress(leaves, is_trained))
+    statistics = [x for x, y in zip(leaves, is_trained, strict=True) if _is_statistic(x) and not y]
     weights, moments = set(), dict[str, list[str]]()
     for leaf in sorted(trained, key=lambda x: natural_order(show(x.name))):
         if is_sound(leaf.value):
@@ -98,33 +101,42 @@ def _read(path: Path, value: Any, groups: set[str], keys: dict[Path, set[str]]) 
     return _Leaf(above, name, outer[-1] if _HOLDERS.intersection(outer) else None, value)
 
 
-def _sort_out(leaves: list[_Leaf], groups: set[str]) -> tuple[list[_Leaf], list[_Leaf]]:
-    """Those that are trained, and the batch statistics. A buffer or a best loss may be infinite.
+def _trained(leaves: list[_Leaf], groups: set[str]) -> list[bool]:
+    """Which are weights or moments, since a buffer or a best loss may well be infinite.
 
-    What is trained has a monitor's group. Failing that, it is known by its place or its moment.
+    Those that a monitor watches; failing that, those with a known place or a moment; and if that
+    leaves no weight, all arrays.
     """
+    watched = _among(leaves, (group.split("/") for group in groups))
+    if any(watched) and "_rest" not in groups:
+        return watched
+    has_moment = _among(leaves, (x.name for x in leaves if x.moment and np.ndim(x.value)))
 
-    def among(names: Iterable[Iterable[str]]) -> list[bool]:
-        def spelt(keys: Iterable[str]) -> Path:
-            return tuple(key for key in keys if not key.isdigit())  # A stack has no numbers.
+    def is_known(leaf: _Leaf) -> bool:
+        if leaf.moment:
+            return leaf.moment in _MOMENTS or bool(np.ndim(leaf.value))
+        return bool(_ROOTS.intersection(leaf.above)) and not _is_statistic(leaf)
 
-        wanted, paths = set(map(spelt, names)) - {()}, (spelt(x.above + x.name) for x in leaves)
-        return [any(x[i:j] in wanted for j in range(len(x) + 1) for i in range(j)) for x in paths]
+    known = [x or is_known(leaf) for leaf, x in zip(leaves, has_moment, strict=True)]
+    if any(x and not leaf.moment for leaf, x in zip(leaves, known, strict=True)):
+        return known
+    arrays = (bool(np.ndim(leaf.value)) and not _is_statistic(leaf) for leaf in leaves)
+    return [x or y for x, y in zip(known, arrays, strict=True)]
 
-    named = among(group.split("/") for group in groups)
-    if not (is_known := any(named) and "_rest" not in groups):
-        named = among(x.name for x in leaves if x.moment)
-    trained, statistics, others = list[_Leaf](), list[_Leaf](), list[_Leaf]()
-    for leaf, is_named in zip(leaves, named, strict=True):
-        is_placed = _ROOTS.intersection(leaf.above) or leaf.moment in _MOMENTS
-        is_statistic = _STATISTICS.intersection(leaf.name[-1:]) and "params" not in leaf.above
-        if is_named and (is_known or is_placed or np.ndim(leaf.value)):
-            trained.append(leaf)
-        elif is_statistic and np.ndim(leaf.value):
-            statistics.append(leaf)
-        elif not is_known and (is_placed or np.ndim(leaf.value)):
-            (trained if is_placed or leaf.moment else others).append(leaf)
-    return trained + others * all(x.moment for x in trained), statistics
+
+def _among(leaves: list[_Leaf], names: Iterable[Iterable[str]]) -> list[bool]:
+    """Whether each one's path holds any of these. Numbers are left out, as a stack has none."""
+
+    def spelt(keys: Iterable[str]) -> Path:
+        return tuple(key for key in keys if not key.isdigit())
+
+    wanted, paths = set(map(spelt, names)) - {()}, (spelt(x.above + x.name) for x in leaves)
+    return [any(x[i:j] in wanted for j in range(len(x) + 1) for i in range(j)) for x in paths]
+
+
+def _is_statistic(leaf: _Leaf) -> bool:
+    is_called_so = _STATISTICS.intersection(leaf.name[-1:]) and "params" not in leaf.above
+    return bool(is_called_so and np.ndim(leaf.value))
 
 
 def is_sound(leaf: Any) -> bool:

@@ -4,7 +4,7 @@ import argparse
 import json
 import sys
 
-from optaxclip._report.checkpoints.choice import choose
+from optaxclip._report.checkpoints.choice import Choice
 from optaxclip._report.report import of_choice
 from optaxclip._report.text import printable, say
 
@@ -23,7 +23,7 @@ def main(argv: list[str] | None = None) -> int:
 
     # Python's own status for an exception is 1, which would pass for a finding.
     try:
-        report = of_choice(choice := choose(args.path))
+        report = of_choice(choice := Choice(args.path))
     except Exception as error:
         print("optaxclip:", *map(printable, str(error).split()), file=sys.stderr)
         return 2

@@ -7,7 +7,7 @@ from typing import Any
 
 from optaxclip._report import page
 from optaxclip._report.case import Case
-from optaxclip._report.checkpoints.choice import Choice, choose
+from optaxclip._report.checkpoints.choice import Choice
 from optaxclip._report.findings.note import Harm, Kind, Note
 
 
@@ -72,7 +72,7 @@ def report(opt_state: Any) -> Report:
         At call 2, the gradient had its first NaN or Inf in b.
     """
     if isinstance(opt_state, str | os.PathLike):
-        return of_choice(choose(os.fspath(opt_state)))
+        return of_choice(Choice(os.fspath(opt_state)))
     if not (case := Case.of(opt_state)).has_ours:
         raise ValueError(
             "`opt_state` holds no state of optaxclip's. It needs that of an optimizer that has "

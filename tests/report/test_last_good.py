@@ -61,7 +61,7 @@ def test_a_loop_that_stops_at_its_nans(name, earlier, tmp_path):
             fill(tmp_path / str(stop), {x: files[x] for x in list(files)[: 3 + (stop > 139)]})
         )
         assert good(found) == "100" and "came through" not in str(found)
-        assert found.last_good_call in (137, None) and "Resume" in str(found)
+        assert found.last_good_call in (137, None) and "resume" in str(found).lower()
     assert found.last_good_call == 137 or name.startswith("only")
 
 

@@ -63,7 +63,8 @@ def scan(given: str) -> tuple[list[Checkpoint], dict[pathlib.Path, str]]:
             rest[entry] = "unfinished" if "tmp" in entry.name else "not a checkpoint"
     if not stamped:
         raise ValueError(_nothing_in(path))
-    found = [_joined(items, path if list(stamped) == [""] else None) for items in stamped.values()]
+    is_one = len(stamped) == 1 and not any(map(_TIME.search, stamped))
+    found = [_joined(items, path if is_one else None) for items in stamped.values()]
     return sorted(found, key=lambda x: x.numbers, reverse=True), rest
 
 
@@ -83,6 +84,7 @@ def _one(path: pathlib.Path) -> Checkpoint | None:
     except OSError:
         return None
     others = tuple(x for x in inside if x.is_dir() and x.name not in trees)
+    trees = {name.removesuffix(".msgpack"): tree for name, tree in trees.items()}
     return Checkpoint((path,), trees, others) if trees else _lone(path)
 
 
