@@ -2,6 +2,7 @@
 
 import collections
 import itertools
+import re
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
@@ -13,13 +14,24 @@ import optax
 from optaxclip._report.parts import is_at_hand
 from optaxclip._stored.kinds import KINDS, is_injector
 from optaxclip._tree.floats import is_inexact
-from optaxclip._tree.paths import Path, children, flatten, is_hole, natural_order, show
+from optaxclip._tree.paths import (
+    Path,
+    children,
+    flatten,
+    instances,
+    is_hole,
+    natural_order,
+    show,
+    unboxed,
+)
 
 # What Optax calls them. Anything inside a guard or an `opt_state` counts as a moment too.
 ACCUMULATORS = {"acc_grads": "optax.MultiSteps", "grad_acc": "optax.apply_every"}
 _MOMENTS = {"mu", "nu", "trace", "ema", "v", "v_row", "v_col", "sum_of_squares", "e_g", "e_x"}
 _HOLDERS = {"opt_state", "clip_state", "inner_state", "inner_opt_state"}
 _ROOTS = {"params", "model"}  # The keys below which a weight's own name begins.
+_WEIGHTS = re.compile(r"(?:^|_)(?:params|model)(?:_|$)")  # Such as `ema_params`, too.
+_SCORES = re.compile("loss|best")
 _STATISTICS = {"mean", "var"}  # Of Flax's BatchNorm, in Linen and in NNX.
 
 
@@ -29,7 +41,9 @@ class Arrays(NamedTuple):
     weights: list[str]
     moments: dict[str, list[str]]  # Each with those of its moments.
     statistics: list[str]
-    saw_weights: bool
+    others: list[str]  # Arrays that are none of those.
+    refused: int  # The latest steps in a row that `optax.apply_if_finite` has skipped.
+    seen: frozenset[Path]  # The last key of each weight.
     saw_moments: bool
 
 
@@ -49,22 +63,31 @@ def inspect(tree: Any, groups: set[str]) -> Arrays:
     leaves = [_read(path, x, groups, keys) for path, x in everything if is_inexact(x)]
     is_trained = _trained(leaves, groups)
     trained = list(itertools.compress(leaves, is_trained))
-    statistics = [x for x, y in zip(leaves, is_trained, strict=True) if _is_statistic(x) and not y]
-    weights, moments = set(), dict[str, list[str]]()
-    for leaf in sorted(trained, key=lambda x: natural_order(show(x.name))):
-        if is_sound(leaf.value):
-            continue
-        if leaf.moment is None:
-            weights.add(show(leaf.name))
-        else:
-            moments.setdefault(show(leaf.name), []).append(leaf.moment)
+    rest = (x for x, y in zip(leaves, is_trained, strict=True) if not y and np.ndim(x.value))
+    others = [x for x in rest if not is_sound(x.value)]
+    has_several = len({_owner(x) for x in trained if not x.moment}) > 1
+    spoiled = [
+        (show(_owner(x) * has_several + x.name), x.moment) for x in trained if not is_sound(x.value)
+    ]
+    moments: dict[str, list[str]] = {}
+    for name, moment in sorted(spoiled, key=lambda x: natural_order(x[0])):
+        if moment:
+            moments.setdefault(name, []).append(moment)
+    counts = unboxed([x.notfinite_count for x in instances(tree, optax.ApplyIfFiniteState)])
     return Arrays(
-        sorted(weights, key=natural_order),
+        sorted({name for name, moment in spoiled if not moment}, key=natural_order),
         moments,
-        [show(x.above + x.name) for x in statistics if not is_sound(x.value)],
-        saw_weights=any(x.moment is None for x in trained),
+        [show(x.above + x.name) for x in others if _is_statistic(x)],
+        [show(x.above + x.name) for x in others if not _is_statistic(x)],
+        refused=max((int(np.max(x)) for x in counts if is_at_hand(x)), default=0),
+        seen=frozenset(x.name[-1:] for x in trained if not x.moment),
         saw_moments=any(x.moment for x in trained),
     )
+
+
+def _owner(leaf: _Leaf) -> Path:
+    """What tells one network, or one copy of its weights, from another."""
+    return tuple(itertools.takewhile(lambda x: x not in _ROOTS | _HOLDERS | _MOMENTS, leaf.above))
 
 
 def _leaves(tree: Any, above: Path) -> Iterator[tuple[Path, Any]]:
@@ -82,46 +105,49 @@ def _leaves(tree: Any, above: Path) -> Iterator[tuple[Path, Any]]:
 
 
 def _read(path: Path, value: Any, groups: set[str], keys: dict[Path, set[str]]) -> _Leaf:
-    """`keys` has those of each node. By its neighbours, a layer called `v` is no moment."""
+    """Its name is a monitor's group, or else what follows its moment, or else its root.
+
+    `keys` has those of each node. By its neighbours, a layer called `v` is no moment.
+    """
 
     def is_moment(depth: int) -> bool:
-        beside = keys[path[:depth]]
-        is_state = "count" in beside or beside <= _MOMENTS or _HOLDERS.intersection(path[:depth])
-        return path[depth] in ACCUMULATORS or (path[depth] in _MOMENTS and bool(is_state))
+        key, beside, above = path[depth], keys[path[:depth]], set(path[:depth])
+        is_state = (
+            "count" in beside or _HOLDERS & above or (beside <= _MOMENTS and not _ROOTS & above)
+        )
+        return key in ACCUMULATORS or (key in _MOMENTS and bool(is_state))
 
     is_boxed = len(path) > 1 and keys[path[:-1]] == {"value"}  # As NNX keeps an array.
     bare = path[:-1] if is_boxed else path
     cuts = [(x[:i], x[i:]) for x in (path, bare) for i in range(len(x)) if show(x[i:]) in groups]
-    marks = [i + 1 for i, key in enumerate(bare) if key in _ROOTS or is_moment(i)]
-    cuts += [(bare[:i], bare[i:] or path[i:]) for i in marks]
-    above, name = cuts[0] if cuts else ((), bare)
-    if known := [key for depth, key in enumerate(above) if is_moment(depth)]:
-        return _Leaf(above, name, known[-1], value)
-    outer = [key for key in (above if cuts else bare[:-1]) if not key.isdigit()]
-    return _Leaf(above, name, outer[-1] if _HOLDERS.intersection(outer) else None, value)
+    ends = [i + 1 for i in range(len(bare)) if is_moment(i)]
+    ends += [i + 1 for i, key in enumerate(bare) if key in _HOLDERS][-1:]
+    ends += [i + 1 for i, key in enumerate(bare) if _WEIGHTS.search(key)]
+    above, name = [*cuts, *((bare[:i], bare[i:] or path[i:]) for i in ends), ((), bare)][0]
+    moments = [key for depth, key in enumerate(above) if is_moment(depth)]
+    if not moments and _HOLDERS.intersection(above):
+        moments = [key for key in above if not key.isdigit()]
+    return _Leaf(above, name, moments[-1] if moments else None, value)
 
 
 def _trained(leaves: list[_Leaf], groups: set[str]) -> list[bool]:
     """Which are weights or moments, since a buffer or a best loss may well be infinite.
 
-    Those that a monitor watches; failing that, those with a known place or a moment; and if that
-    leaves no weight, all arrays.
+    A weight has a monitor's group, a moment or a known place. If none has, all are weights.
     """
-    watched = _among(leaves, (group.split("/") for group in groups))
-    if any(watched) and "_rest" not in groups:
-        return watched
-    has_moment = _among(leaves, (x.name for x in leaves if x.moment and np.ndim(x.value)))
+    moments = (x.name for x in leaves if x.moment and np.ndim(x.value))
+    is_named = _among(leaves, [*(group.split("/") for group in groups), *moments])
 
-    def is_known(leaf: _Leaf) -> bool:
+    def is_placed(leaf: _Leaf) -> bool:
         if leaf.moment:
             return leaf.moment in _MOMENTS or bool(np.ndim(leaf.value))
-        return bool(_ROOTS.intersection(leaf.above)) and not _is_statistic(leaf)
+        return any(map(_WEIGHTS.search, leaf.above)) and not _is_statistic(leaf)
 
-    known = [x or is_known(leaf) for leaf, x in zip(leaves, has_moment, strict=True)]
-    if any(x and not leaf.moment for leaf, x in zip(leaves, known, strict=True)):
+    known = [x or is_placed(leaf) for leaf, x in zip(leaves, is_named, strict=True)]
+    if "_rest" not in groups and any(not x.moment for x in itertools.compress(leaves, known)):
         return known
-    arrays = (bool(np.ndim(leaf.value)) and not _is_statistic(leaf) for leaf in leaves)
-    return [x or y for x, y in zip(known, arrays, strict=True)]
+    is_out = (x.moment or _is_statistic(x) or _SCORES.search(show(x.name[-1:])) for x in leaves)
+    return [x or not y for x, y in zip(known, is_out, strict=True)]
 
 
 def _among(leaves: list[_Leaf], names: Iterable[Iterable[str]]) -> list[bool]:

@@ -11,11 +11,12 @@ import numpy as np
 
 from optaxclip._report import arrays, parts
 from optaxclip._report.checkpoints.formats import COUNTS
-from optaxclip._report.findings.note import Harm
+from optaxclip._report.findings.note import Harm, Note
 from optaxclip._report.findings.run import Run
 from optaxclip._report.findings.verdict import doubtful_calls, find
 from optaxclip._report.parts import Part
 from optaxclip._stored.kinds import KINDS, revive
+from optaxclip._tree.floats import is_inexact
 from optaxclip._tree.paths import Path, flatten, instances
 
 _OURS = tuple(kind for kind in KINDS if kind.__module__.startswith("optaxclip."))
@@ -39,7 +40,7 @@ class Case:
         self.has_ours = bool(fetched or instances(tree, _OURS))
         groups = {group for part in found if part.role == "monitor" for group in part.groups}
         self.arrays = arrays.inspect(tree, groups)
-        self.is_plain = not self.has_ours and (self.arrays.saw_weights or self.arrays.saw_moments)
+        self.is_plain = not self.has_ours and bool(self.arrays.seen or self.arrays.saw_moments)
         self.runs = {
             Which(step, index): Run(of_run, self.arrays)
             for step, own in _by_step(found).items()
@@ -48,7 +49,7 @@ class Case:
         # The arrays are those of all runs together, and are put down to any that are failing.
         if any(run.failing_since is not None for run in self.runs.values()):
             for run in (x for x in self.runs.values() if x.failing_since is None):
-                run.arrays = self.arrays._replace(weights=[], moments={}, statistics=[])
+                run.arrays = self.arrays._replace(weights=[], moments={}, statistics=[], refused=0)
         self.notes = {which: find(run) for which, run in self.runs.items()}
         self.harm = min((x.harm for own in self.notes.values() for x in own), default=None)
         self.is_damaged = self.harm is Harm.DAMAGE
@@ -64,6 +65,10 @@ class Case:
     def of(cls, tree: Any) -> Case:
         return cls(revive(tree))
 
+    def holds_all_of(self, other: Case) -> bool:
+        """Whether a run could go on from this one in the other's place."""
+        return self.arrays.seen >= other.arrays.seen and self.has_optimizer >= other.has_optimizer
+
     def vouches_for(self, earlier: Case) -> bool:
         """Whether that one is sound, and was not saved while this one's damage came on.
 
@@ -72,16 +77,20 @@ class Case:
         """
         runs = {which: run for which, run in earlier.runs.items() if run.parts}
         in_doubt = (x in runs and runs[x].calls in span for x, span in self._doubtful.items())
-        return not (earlier.is_damaged or any(in_doubt))
+        undated = {x.kind for x in self._of(Harm.DAMAGE) if x.call is None}
+        has_begun = any(x.kind in undated for x in earlier._of(Harm.LASTING))
+        return not (earlier.is_damaged or any(in_doubt) or has_begun)
+
+    def _of(self, harm: Harm) -> list[Note]:
+        return [note for notes in self.notes.values() for note in notes if note.harm is harm]
 
 
 def _counts(tree: Any) -> Iterator[int]:
+    """Of a checkpoint's own steps. Under `pmap`, each device has one."""
     for path, leaf in flatten(tree):
-        is_count = set(COUNTS).intersection(path[-2:]) and isinstance(
-            leaf, int | np.ndarray | np.integer
-        )
-        if is_count and np.ndim(leaf) == 0 and np.issubdtype(np.asarray(leaf).dtype, np.integer):
-            yield int(leaf)
+        is_integer = isinstance(leaf, int | np.ndarray | np.integer) and not is_inexact(leaf)
+        if is_integer and set(COUNTS).intersection(path[-2:]) and np.ndim(leaf) <= 1:
+            yield int(np.max(leaf, initial=0))
 
 
 def _by_step(found: list[Part[Any]]) -> dict[str, list[Part[Any]]]:

@@ -7,7 +7,6 @@ import numpy as np
 
 from optaxclip._report.case import Case, Which
 from optaxclip._report.checkpoints.choice import Choice
-from optaxclip._report.checkpoints.folder import Checkpoint
 from optaxclip._report.findings.limits import decisions
 from optaxclip._report.findings.note import Harm, Note, counted
 from optaxclip._report.findings.run import Clipper, Run
@@ -54,6 +53,8 @@ def of_case(case: Case, notes: list[Note], suspects: Sequence[str]) -> Iterator[
         yield [f"The last good call was {case.last_good_call}."]
     if not notes and (case.is_plain or counts != [_NOTHING]):
         yield ["No findings."]
+    if others := case.arrays.others:
+        yield [f"Also not finite, though not known to be trained: {abridge(others, 3)}"]
     yield from dict.fromkeys(x for run in case.runs.values() for x in decisions(run))
     yield next(filter(None, (list(blind_spots(run)) for run in case.runs.values())), [])
 
@@ -62,7 +63,7 @@ def before(choice: Choice) -> Iterator[Sequence[str]]:
     yield choice.doubts
     if not choice.is_alone:
         others = " of the rest" * bool(choice.doubts)
-        yield [f"{_named(choice.latest)} is the latest checkpoint{others}."]
+        yield [f"{choice.latest} is the latest checkpoint{others}."]
 
 
 def after(choice: Choice) -> Iterator[Sequence[str]]:
@@ -81,11 +82,7 @@ def after(choice: Choice) -> Iterator[Sequence[str]]:
         Harm.LASTING: "None of that proves damage, so the",
     }
     start = "The" if harm is None else why[harm]
-    yield [f"{start} last good checkpoint is {_named(choice.good)}."]
-
-
-def _named(checkpoint: Checkpoint) -> str:
-    return " with ".join(map(str, checkpoint.paths))
+    yield [f"{start} last good checkpoint is {choice.good}."]
 
 
 def _whose(runs: list[Which], case: Case) -> str:

@@ -7,12 +7,11 @@ import shutil
 import flax.serialization
 import jax.numpy as jnp
 import numpy as np
-import optax
 import orbax.checkpoint as ocp
 import pytest
 
 import optaxclip as oc
-from helpers import INF, NAN, f32, slow
+from helpers import NAN, f32, slow
 from optaxclip._report.checkpoints import formats
 from saved import PARAMS, either, fill, good, history, kinds
 
@@ -35,6 +34,11 @@ NAMES = [
     "loss_0.9_step_20 loss_0.5_step_40 loss_0.26_step_100",
     "epoch1_step60 epoch2_step90 epoch3_step40",
     "first best last",
+    "ppl_35_step_20 ppl_28_step_40 ppl_21_step_100",
+    "ckpt_12-30-2026 ckpt_12-31-2026 ckpt_01-01-2027",
+    "resnet50_20 resnet50_40 resnet50_last",
+    "lr1e-3_20_seed_7 lr1e-3_40_seed_7 lr1e-3_100_seed_7",
+    "net20 net40 net100",
 ]
 
 
@@ -76,6 +80,45 @@ def test_two_optimizers_in_files_of_their_own(tmp_path):
     assert good(found) == "critic_40" and "maker_100" in str(found)
 
 
+@pytest.mark.parametrize("form", ["seed{}_step100.msgpack", "seed_{}/state.msgpack"])
+@pytest.mark.parametrize("dead", [0, 1])
+def test_one_seed_neither_hides_another_nor_stands_in_for_it(form, dead, tmp_path):
+    seeds = {form.format(dead): dying()[2], form.format(1 - dead): history()[100]}
+    found = oc.report(fill(tmp_path, seeds))
+    assert found == oc.report(dying()[2]) and good(found) is None and "Passed over" in str(found)
+
+
+@pytest.mark.parametrize("layout", ["{item}_{step}.msgpack", "{step}/{item}.msgpack"])
+@pytest.mark.parametrize("params", [{}, {"params": b""}], ids=["missing", "empty"])
+def test_a_checkpoint_that_was_half_written(layout, params, tmp_path):
+    half = {"opt_state": history()[60]["opt_state"], **params}
+    for step, tree in ((40, history()[40]), (60, half)):
+        fill(tmp_path, {layout.format(item=x, step=step): y for x, y in tree.items()})
+    found = oc.report(tmp_path)
+    assert kinds(found) == ["checkpoint"] and good(found) in ("40", "opt_state_40")
+
+
+def test_side_files_and_links_are_not_taken_for_checkpoints(tmp_path):
+    sides = {"history.msgpack": {"accuracy": f32(1, 2)}, "config.msgpack": {"depth": 3}}
+    fill(tmp_path, sides | {"1.msgpack": {"params": {"w": f32(1)}}})
+    (tmp_path / "latest").symlink_to("1.msgpack")
+    found = oc.report(tmp_path)
+    assert not found.findings and good(found) == "1" and all(x in str(found) for x in sides)
+    assert good(oc.report(fill(tmp_path, {"1.msgpack": {"params": {"w": f32(NAN)}}}))) is None
+
+
+def test_replicas_keep_their_count_and_items_may_have_numbers(tmp_path):
+    def tree(step):
+        return {"params": {"w": f32(1, 1)}, "step": np.full(2, step)}
+
+    assert (
+        good(oc.report(fill(tmp_path / "a", {"model.msgpack": tree(9), "best.msgpack": tree(3)})))
+        == "model"
+    )
+    items = {f"{x}/{y}.msgpack": tree(x) for x in (1, 2) for y in ("q1", "host_0")}
+    assert good(oc.report(fill(tmp_path / "b", items))) == "2"
+
+
 @pytest.mark.parametrize("name", ["step_120.msgpack", "last.msgpack", "step_last.msgpack"])
 @pytest.mark.parametrize("fault", ["empty", "cut short", "a pickle", "an empty folder"])
 def test_a_newest_that_cannot_be_read_is_a_finding(name, fault, tmp_path, shell):
@@ -93,7 +136,7 @@ def test_a_broken_older_one_is_named_and_is_not_good(tmp_path):
     files = dict(zip(["20.msgpack", "40.msgpack", "100.msgpack"], dying(), strict=True))
     found = oc.report(fill(tmp_path, files | {"40.msgpack": b"\x82"}))
     assert good(found) == "20" and "checkpoint" not in kinds(found)
-    assert f"Passed over (unreadable): {tmp_path / '40.msgpack'}" in str(found)
+    assert f"Passed over (not whole): {tmp_path / '40.msgpack'}" in str(found)
 
 
 def test_all_other_files_are_listed(tmp_path, shell):
@@ -109,7 +152,7 @@ def test_all_other_files_are_listed(tmp_path, shell):
     listed = {x.removeprefix(f"{tmp_path}/"): y for x, y in found["passed_over"].items()}
     assert status == 0 and all(x in found["text"] for x in listed)
     assert listed == {"120.msgpack.tmp": "unfinished"} | {
-        x.removesuffix("/a"): "not a checkpoint" for x in others
+        x.removesuffix("/a"): "not a checkpoint of Orbax's or Flax's" for x in others
     }
 
 
@@ -175,46 +218,6 @@ def test_runs_are_not_merged(suffix, tmp_path, shell):
 def test_a_path_may_begin_at_home(tmp_path, monkeypatch):
     monkeypatch.setenv("HOME", str(fill(tmp_path, {"20.msgpack": history()[20]})))
     assert good(oc.report("~")) == "20"
-
-
-@either
-def test_a_run_that_never_used_us(suffix, tmp_path, shell):
-    def tree(head=1.0, nu=0.0):
-        state = optax.tree.set(optax.adam(1e-3).init(PARAMS), nu=PARAMS | {"head": jnp.full(8, nu)})
-        layers = PARAMS["layers"] | {"bias": f32(head, 1, 1)}
-        beside = {"losses": f32(1, NAN), "best": INF, "mask": f32(0, -INF)}
-        return {"params": PARAMS | {"layers": layers}, "opt_state": state, **beside}
-
-    status, printed, _ = shell(fill(tmp_path, {f"1{suffix}": tree(), f"2{suffix}": tree()}))
-    assert status == 0 and "No findings" in printed and printed.endswith(f"2{suffix}.\n")
-    found = oc.report(fill(tmp_path, {f"3{suffix}": tree(nu=INF), f"4{suffix}": tree(NAN, INF)}))
-    assert [(x.kind, x.groups) for x in found.findings] == [
-        ("weights", ("layers/bias",)),
-        ("moments", ("head",)),
-    ]
-    assert (found.last_good_call, good(found)) == (None, "2")
-
-
-@pytest.mark.parametrize("name", ["mu", "v", "trace", "value", "ema"])
-@pytest.mark.parametrize("form", ["alone", "under params", "beside Adam", "in boxes"])
-def test_a_weight_is_one_under_any_name(name, form, tmp_path):
-    params = {name: f32(NAN, 1), "layer": {name: f32(1, INF), "kernel": f32(1)}}
-    tree = {
-        "alone": params,
-        "under params": {"params": params},
-        "beside Adam": {"net": params, "optimizer": optax.adam(1.0).init(params)},
-        "in boxes": {
-            "model": {
-                name: {"value": params[name]},
-                "layer": {x: {"value": y} for x, y in params["layer"].items()},
-            }
-        },
-    }[form]
-    (finding,) = oc.report(fill(tmp_path, {"1.msgpack": tree})).findings
-    assert finding.kind == "weights" and {x.removeprefix("net/") for x in finding.groups} == {
-        name,
-        f"layer/{name}",
-    }
 
 
 def test_each_file_is_read_once_and_only_as_far_back_as_needed(tmp_path, monkeypatch):

@@ -151,6 +151,41 @@ def test_an_accumulator_outside_the_step_is_named(outside, owner, tmp_path):
     assert oc.metrics(mended)["skip/steps"] == 49
 
 
+def descent(tx, loss, steps, at, told=True):
+    def step(run, _):
+        value, grads = jax.value_and_grad(loss)(run[0])
+        updates, state = tx.update(grads, run[1], run[0], **{"value": value} if told else {})
+        return ((optax.apply_updates(run[0], updates), state),) * 2
+
+    runs = jax.device_get(jax.lax.scan(step, (PARAMS, tx.init(PARAMS)), length=steps)[1])
+    return {f"{x}.msgpack": jax.tree.map(lambda y, x=x: y[x - 1], runs) for x in at}
+
+
+@pytest.mark.parametrize(
+    ("rate", "told", "stop"), [(3.0, True, 208), (3.0, True, 216), (1.1, False, 300)]
+)
+def test_an_explosion_that_is_still_finite(rate, told, stop, tmp_path):
+    tx = optax.chain(JOURNAL, optax.sgd(lambda step: jnp.where(step < 200, 1e-3, rate)))
+    files = descent(
+        tx, lambda x: optax.tree.norm(x, squared=True), stop, (100, 190, stop - 2, stop), told
+    )
+    found = oc.report(fill(tmp_path, files))
+    assert good(found) == "190" and "lower" in found.findings[0].lower()
+
+
+def test_an_explosion_under_a_monitor_that_keeps_no_course(tmp_path):
+    norms = [1] * 100 + list(np.geomspace(1, 1e20, 200))
+    found = oc.report(fill(tmp_path, saves(oc.monitor(), norms, (100, 200, 300))))
+    assert (kinds(found), good(found)) == (["shift"], "100")
+
+
+def test_a_nan_that_the_optimizer_drops_is_no_damage(tmp_path):
+    tx = optax.chain(JOURNAL, optax.zero_nans(), optax.sgd(1e-2))
+    files = descent(tx, lambda x: (x["a"] ** 2 + jnp.sqrt(0 * x["b"])).sum(), 50, (25, 50))
+    found = oc.report(fill(tmp_path, files))
+    assert (kinds(found), found.suspects, good(found)) == (["nonfinite"], ("b",), "50")
+
+
 def test_no_fault_hides_another():
     tx = oc.stabilize(optax.adam(1e-3))
     state = optax.tree.set(tx.init(PARAMS), nu=PARAMS | {"b": f32(INF)})

@@ -140,7 +140,7 @@ def test_a_run_that_cannot_be_saved_says_so(step, rate, loss, w, count):
     last = call(records, -1)
     assert last["rewind/count"] == count and last["rewind/stuck"] and np.isfinite(w)
     assert last["skip/consecutive"] >= 20 and not last["skip/stepped"]
-    assert "going back cannot help" in str(oc.report(state))
+    assert "another rewind cannot help" in str(oc.report(state))
 
 
 def test_nan_weights_are_not_restored_and_it_says_so():

@@ -1,26 +1,22 @@
-"""Which checkpoints a path holds, and what their names say. No array is read here."""
+"""Which checkpoints a path holds. No array is read here."""
 
+import itertools
 import pathlib
 import re
 from typing import NamedTuple
 
-from optaxclip._report.checkpoints import formats
+from optaxclip._report.checkpoints import formats, names
 from optaxclip._tree.paths import abridge
-
-_NUMBER = re.compile(r"[0-9]+(?:\.[0-9]+)?")
-_LAST = re.compile(r"(?<![a-z])(?:last|latest|final)(?![a-z])", re.IGNORECASE)
-_TIME = re.compile(rf"{_NUMBER.pattern}|{_LAST.pattern}|(?<![a-z])best(?![a-z])", re.IGNORECASE)
-# Files whose names differ only in these words are the items of one checkpoint.
-_ITEM = re.compile(
-    r"(?<![a-z])(?:params|weights|model|ema|opt|optimizer|state|batch_stats)(?![a-z])"
-)
-_UNFINISHED = re.compile(r"(?:^|[._-])tmp(?![a-z])|^\.")
 
 
 class Checkpoint(NamedTuple):
     paths: tuple[pathlib.Path, ...]  # Several if its items lie side by side, the optimizer's first.
-    trees: dict[str, pathlib.Path]  # By item.
+    trees: dict[str, pathlib.Path]  # By item. A lone one has no name.
     others: tuple[pathlib.Path, ...] = ()  # Items that are no trees.
+    missing: tuple[str, ...] = ()  # Items that the one before it has.
+
+    def __str__(self) -> str:
+        return " with ".join(map(str, self.paths))
 
     @property
     def path(self) -> pathlib.Path:
@@ -28,17 +24,16 @@ class Checkpoint(NamedTuple):
 
     @property
     def numbers(self) -> tuple[float, ...]:
-        """Those in its name, by which it is ordered. Fractions come last, as they may be a loss."""
-        return tuple(map(float, sorted(_NUMBER.findall(self.path.name), key=lambda x: "." in x)))
+        return names.numbers(self.path.name)
 
     @property
     def series(self) -> tuple[str, ...]:
         """What it shares with those that the same line of a program saved."""
-        return tuple(_NUMBER.sub("#", path.name) for path in self.paths)
+        return tuple(names.series(path.name) for path in self.paths)
 
     @property
-    def is_called_last(self) -> bool:
-        return bool(_LAST.search(self.path.name))
+    def items(self) -> set[str]:
+        return {key or names.item(self.path.name) for key in self.trees}
 
 
 def scan(given: str) -> tuple[list[Checkpoint], dict[pathlib.Path, str]]:
@@ -50,22 +45,29 @@ def scan(given: str) -> tuple[list[Checkpoint], dict[pathlib.Path, str]]:
     if path.is_file() or formats.is_tree(path) or formats.is_marked(path):
         return [_one(path) or _lone(path)], {}
 
-    entries = {x: None if _UNFINISHED.search(x.name) else _one(x) for x in sorted(path.iterdir())}
-    shapes = {_TIME.sub("#", x.name) for x, one in entries.items() if one}
-    stamped, rest = dict[str, list[Checkpoint]](), {}
+    rest = {x: reason for x in sorted(path.iterdir()) if (reason := _why_not(x))}
+    entries = {x: _one(x) for x in sorted(path.iterdir()) if x not in rest}
+    shapes = {names.stamp(names.series(x.name)) for x, one in entries.items() if one}
+    stamped: dict[str, list[Checkpoint]] = {}
     for entry, one in entries.items():
-        # One that is named as the others are may be empty, and reading it will tell.
-        shape = _TIME.sub("#", entry.name)
-        if one or shape in shapes or (shape[0] == "#" and any(x.endswith(shape) for x in shapes)):
-            stamp = re.sub(r"[\W_]+", " ", _ITEM.sub("", entry.name)).strip()
-            stamped.setdefault(stamp, []).append(one or _lone(entry))
+        if one or names.resembles(entry.name, shapes):  # It may be empty, which reading will tell.
+            stamped.setdefault(names.stamp(entry.name), []).append(one or _lone(entry))
         else:
-            rest[entry] = "unfinished" if "tmp" in entry.name else "not a checkpoint"
+            rest[entry] = "not a checkpoint of Orbax's or Flax's"
     if not stamped:
         raise ValueError(_nothing_in(path))
-    is_one = len(stamped) == 1 and not any(map(_TIME.search, stamped))
+    is_one = len(stamped) == 1 and not any(map(names.tells_a_time, stamped))
     found = [_joined(items, path if is_one else None) for items in stamped.values()]
-    return sorted(found, key=lambda x: x.numbers, reverse=True), rest
+    found.sort(key=lambda x: x.numbers, reverse=True)
+    return [*itertools.starmap(_compared, itertools.pairwise(found)), found[-1]], rest
+
+
+def _why_not(entry: pathlib.Path) -> str | None:
+    if names.UNFINISHED.search(entry.name):
+        return "unfinished"
+    if entry.is_symlink() and entry.exists() and entry.resolve().parent == entry.parent.resolve():
+        return "a link to one of these"
+    return "hidden" if entry.name.startswith(".") else None
 
 
 def _lone(path: pathlib.Path) -> Checkpoint:
@@ -77,14 +79,16 @@ def _one(path: pathlib.Path) -> Checkpoint | None:
     try:
         if formats.is_tree(path):
             return _lone(path)
-        inside = sorted(path.iterdir()) if path.is_dir() else []
-        trees = {x.name: x for x in inside if formats.is_tree(x) and not _UNFINISHED.search(x.name)}
-        if not formats.is_marked(path) and (not trees or any(map(_TIME.search, trees))):
-            return None
+        inside = [x for x in sorted(path.iterdir()) if not _why_not(x)] if path.is_dir() else []
+        found = [x for x in inside if x.suffix == ".msgpack" or formats.is_tree(x)]
     except OSError:
         return None
-    others = tuple(x for x in inside if x.is_dir() and x.name not in trees)
-    trees = {name.removesuffix(".msgpack"): tree for name, tree in trees.items()}
+    if not formats.is_marked(path) and (
+        not found or any(names.tells_a_time(x.name) for x in found)
+    ):
+        return None
+    trees = {x.name.removesuffix(".msgpack"): x for x in found}
+    others = tuple(x for x in inside if x not in found and x.name not in formats.MARKS)
     return Checkpoint((path,), trees, others) if trees else _lone(path)
 
 
@@ -94,7 +98,7 @@ def _joined(items: list[Checkpoint], folder: pathlib.Path | None) -> Checkpoint:
         return items[0]
     trees = dict[str, pathlib.Path]()
     for item in items:
-        key = "_".join(_ITEM.findall(item.path.name))
+        key = names.item(item.path.name)
         key = key if key and key not in trees else item.path.name
         trees |= {f"{key}/{inner}".rstrip("/"): tree for inner, tree in item.trees.items()}
     paths = sorted((x.path for x in items), key=lambda x: not re.search("opt|state", x.name))
@@ -102,9 +106,15 @@ def _joined(items: list[Checkpoint], folder: pathlib.Path | None) -> Checkpoint:
     return Checkpoint((folder,) if folder else tuple(paths), trees, others)
 
 
+def _compared(one: Checkpoint, before: Checkpoint) -> Checkpoint:
+    """A job that is killed while it saves leaves only some items."""
+    is_cut_short = one.items < before.items and set(one.series) <= set(before.series)
+    return one._replace(missing=tuple(sorted(before.items - one.items))) if is_cut_short else one
+
+
 def _nothing_in(path: pathlib.Path) -> str:
     below = (x for depth in (2, 3) for x in path.glob("/".join("*" * depth)))
-    if runs := sorted({str(x.parent) for x in below if _TIME.search(x.name) and _one(x)}):
+    if runs := sorted({str(x.parent) for x in below if names.tells_a_time(x.name) and _one(x)}):
         return f"{path} holds no checkpoint itself. Pass a folder that does: {abridge(runs)}"
     held = abridge(sorted(x.name for x in path.iterdir())) or "nothing"
     return (

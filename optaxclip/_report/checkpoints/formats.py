@@ -25,6 +25,7 @@ _BATCH, _SHARE = 2**24, 1 / 32
 _FLAX_STARTS = tuple(bytes([x]) for x in (*range(0x81, 0x90), 0xDE, 0xDF))
 _OTHER_FORMATS = {b"\x93NUMP": "holds bare arrays", b"PK": "is a zip archive"}
 _OTHER_FORMATS |= {bytes([0x80, protocol]): "is a pickle" for protocol in range(2, 6)}
+MARKS = ("_CHECKPOINT_METADATA", "commit_success.txt")  # Orbax puts them beside its items.
 SELF = "Load it yourself, and pass the state to oc.report."
 
 
@@ -39,11 +40,13 @@ def is_tree(path: pathlib.Path) -> bool:
 
 def is_marked(path: pathlib.Path) -> bool:
     """Whether Orbax saved it as one checkpoint."""
-    return (path / "_CHECKPOINT_METADATA").exists()
+    return (path / MARKS[0]).exists()
 
 
 def load(path: pathlib.Path, *, arrays: bool) -> Any:
     """One tree. Without `arrays`, any stand-ins in it count as finite."""
+    if not path.exists():
+        raise ValueError(f"{path} is a link to nothing.")
     if path.is_file() and not is_tree(path):
         if not (start := _first_bytes(path)):
             raise ValueError(f"{path} is empty.")
@@ -71,7 +74,7 @@ def _first_bytes(path: pathlib.Path) -> bytes:
 def _is_figure(path: tuple[str, ...], leaf: Any) -> bool:
     key = next((key for key in reversed(path) if key != "value"), "")
     is_ours = key in FIELD_NAMES and not key.endswith(("_state", "_grads"))
-    return is_ours or (key in COUNTS and not leaf.shape)
+    return is_ours or (key in COUNTS and not is_inexact(leaf))
 
 
 def _stand_in(array: Any) -> Any:

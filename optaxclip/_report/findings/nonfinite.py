@@ -71,12 +71,15 @@ def _stretch(run: Run, m: Monitor, event: Occurrence) -> Note:
             evidence.append(f"In all, a NaN or Inf came in {share}.")
     if last < m.calls - 1:
         return Note("nonfinite", Harm.PASSED, evidence, advice, call, hit)
+    if m.journal and m.journal.moves_during(event):
+        evidence.append("The weights move and stay finite, so the optimizer drops it.")
+        return Note("nonfinite", Harm.LASTING, evidence, advice, call, hit)
     evidence.append("No call since then has been sound.")
     by_loss = event.kind is Event.LOSS and m.journal and rose_fast(m.journal)
     if (by_norms := rose_before(m, call)) or by_loss:
         evidence.append(f"The {'norms' if by_norms else 'loss'} rose before it, so it diverged.")
         advice = ["Lower the learning rate."]
-    return Note("nonfinite", Harm.DAMAGE, evidence, [*advice, GO_BACK], call, hit)
+    return Note("nonfinite", Harm.DAMAGE, evidence, advice + [GO_BACK] * (call > 0), call, hit)
 
 
 def _blame(m: Monitor, event: Occurrence) -> tuple[list[str], list[str]]:

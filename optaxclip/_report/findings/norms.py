@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from optaxclip._report.findings.blame import likeliest_first, source_of_spike
-from optaxclip._report.findings.note import ENOUGH, Harm, Note, counted, number, within
+from optaxclip._report.findings.note import ENOUGH, GO_BACK, Harm, Note, counted, number, within
 from optaxclip._report.findings.run import Journal, Monitor, Run, rolling
 from optaxclip._step.journal import EVENTS, SPIKE, Event, spike_bar
 from optaxclip._tree.paths import abridge
@@ -17,6 +17,7 @@ _JUMP, _GROWN = 10, 1000  # Times the norms before: at once, and by any path.
 _SELDOM = 0.25  # A share of steps.
 _STAYED = 20  # Calls.
 _LONG = 100  # Calls with a zero gradient, after which a group that once had one is dead.
+_LOWER = ["Lower the learning rate.", GO_BACK]
 
 
 def _bars(run: Run, m: Monitor) -> np.ndarray:
@@ -103,6 +104,24 @@ def _has_grown(m: Monitor) -> bool:
     return bool(m.state.usual_norm.max() > _GROWN * m.state.calmest_norm > 0)
 
 
+def diverged(run: Run) -> Iterator[Note]:
+    """A spike that goes on growing; or, where no loss tells, norms far beyond all that is sane."""
+    if not (journal := run.journal) or not len(norms := journal.norms):
+        return
+    calls, values, _ = journal.track("gradient")
+    spike = next(filter(journal.goes_on, journal.of(Event.SPIKE)), None)
+    if spike and spike.length > 2 and norms[0] > _JUMP * (then := norms[: spike.length][-1]):
+        call = spike.call
+    elif not len(journal.losses) and np.median(norms[:3]) > _GROWN**2 * (then := values[:3].max()):
+        call = int(calls[values <= then][-1])
+    else:
+        return
+    evidence = (
+        f"Since call {call}, the gradient's norm has run from {number(then)} to {number(norms[0])}."
+    )
+    yield Note("shift", Harm.DAMAGE, [evidence], _LOWER, call)
+
+
 def shifts(run: Run) -> Iterator[Note]:
     for m in run.monitors:
         if not (rise := _shift_in_course(m.journal) if m.journal else _shift_in_groups(m)):
@@ -118,7 +137,10 @@ def shifts(run: Run) -> Iterator[Note]:
         advice = "See what changed there: the data, the weight of a loss, or a loss scale."
         if call is None:
             advice = "If the loss has risen too, lower the learning rate."
-        yield Note("shift", Harm.LASTING, [evidence], [advice], call, groups)
+        if not m.journal and now > _GROWN**4 * before:  # No course tells, but no task does that.
+            yield Note("shift", Harm.DAMAGE, [evidence], _LOWER, None, groups)
+        else:
+            yield Note("shift", Harm.LASTING, [evidence], [advice], call, groups)
 
 
 _Rise = tuple[int | None, Any, Any] | None  # The call of a jump, and the norms then and now.

@@ -60,6 +60,13 @@ class Journal:
     def goes_on(self, event: Occurrence) -> bool:
         return event.call + event.length >= self.calls
 
+    def moves_during(self, event: Occurrence) -> bool:
+        """Whether the weights were finite, and changed, to the end of it."""
+        calls, norms, _ = self.track("weights")
+        within = norms[calls > event.call + self.width]
+        is_finite = all(x.call + x.length <= event.call for x in self.of(Event.WEIGHTS, Event.LOSS))
+        return is_finite and not np.allclose(within, within[:1], 1e-5, 0)
+
     def track(self, name: str) -> Track:
         counts = np.asarray(self.state.course_counts[row := TRACKS.index(name)])
         (bins,) = np.nonzero(counts)
@@ -101,7 +108,8 @@ class Guard:
         """By a clock that has so many. With accumulation, a skipped step stands for its window."""
         skipped = int(self.state.consecutive_skips)
         in_windows = round(skipped * self.calls / max(int(self.state.steps_seen), 1))
-        length = self.in_a_row - skipped + (skipped and self.accumulated + in_windows)
+        dropped = self.in_a_row - skipped
+        length = dropped + (self.accumulated + in_windows if skipped else 0)
         return max(calls - length, 0) if self.in_a_row else None
 
 
@@ -125,7 +133,8 @@ class Run:
         self.calls = next(x for x in (self.watched, self.guarded, stepped) if x is not None)
         since = [guard.skipping_since(self.calls) for guard in self.guards]
         if self.journal:
-            since += [x.call for x in self.journal.stretches if self.journal.goes_on(x)]
+            last = filter(self.journal.goes_on, self.journal.stretches)
+            since += [x.call for x in last if not self.journal.moves_during(x)]
         # The first of the bad or skipped calls with which the run ends, if it does.
         self.failing_since = min((call for call in since if call is not None), default=None)
 

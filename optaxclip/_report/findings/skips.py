@@ -42,6 +42,15 @@ def skips(run: Run) -> Iterator[Note]:
         yield note
 
 
+def by_optax(run: Run) -> Iterator[Note]:
+    """Its guard hides those calls from any monitor inside it."""
+    if count := run.arrays.refused:
+        evidence = (
+            f"optax.apply_if_finite skipped the last {counted(count, 'step')} for a NaN or Inf."
+        )
+        yield Note("stuck" if count >= ENOUGH else "nonfinite", Harm.DAMAGE, [evidence], [GO_BACK])
+
+
 def _explained(run: Run, g: Guard) -> float:
     """Skips of finite gradients that other findings tell of, or that were asked for."""
     went_back = any(rewind.rewinds or rewind.missed for rewind in run.rewinds)
@@ -66,7 +75,7 @@ def _why_stuck(run: Run, g: Guard, nonfinite: int | None) -> list[str]:
             return [GO_BACK]
         return [f"The latest gradient had a norm of {number(g.norm)}.", _causes(g, nonfinite)]
     advice = ["The weights may hold a NaN. To know, pass them to oc.report as well."]
-    if run.arrays.saw_weights or run.journal:
+    if run.arrays.seen or run.journal:
         advice = ["If you scale the loss for float16, lower that scale."]
     if g.steps:
         advice.append(
@@ -108,7 +117,7 @@ def _went_back(run: Run, r: RewindState, left: int, resumed: int) -> Note:
         evidence.append(f"Before that, it went back {', '.join(trips)}.")
     if stuck:
         check = "" if spoiled.any_trained(run) else " Check the data and the weights."
-        advice = [f"It is stuck, and going back cannot help.{check}"]
+        advice = [f"It is stuck, and another rewind cannot help.{check}"]
     elif pace < 1:
         evidence.append(f"Its pace is {number(pace)}, and recovers by itself.")
         if count > 1:

@@ -13,8 +13,8 @@ from optaxclip._step.journal import Event
 # Of findings that do equal harm and begin together, causes come before their effects.
 _CHECKS = [
     *(spoiled.weights, spoiled.moments, skips.rewinds, nonfinite.stretches, nonfinite.in_clippers),
-    *(skips.skips, loss.risen, spoiled.statistics, norms.shifts, limits.rate),
-    *(norms.dead, limits.limit, limits.recurring, norms.spikes),
+    *(skips.skips, skips.by_optax, loss.risen, norms.diverged, spoiled.statistics, norms.shifts),
+    *(limits.rate, norms.dead, limits.limit, limits.recurring, norms.spikes),
 ]
 _LEAD = 2 * ENOUGH  # Calls. A spike or a rise this soon before damage is taken as its beginning.
 
@@ -33,6 +33,10 @@ def find(run: Run) -> list[Note]:
 
 def _explains(run: Run, cause: Note, note: Note) -> bool:
     """Once the loss is off, the norms do all sorts of things, and the brake answers to them."""
+    if note.harm is Harm.DAMAGE:
+        return False
+    if cause.kind == note.kind == "shift":
+        return cause.harm is Harm.DAMAGE
     if cause.kind == "recurring":
         return note.kind == "spike"
     if cause.kind == "rewind" and note.kind in ("spike", "recurring"):
@@ -83,7 +87,7 @@ def blind_spots(run: Run) -> Iterator[str]:
         )
     elif not any(m.journal_state for m in run.monitors):
         yield "This state cannot tell whether the loss rose. That takes oc.monitor(journal=True)."
-    elif run.journal and not len(run.journal.losses):
+    elif run.journal and not (len(run.journal.losses) or run.journal.of(Event.LOSS)):
         idle = ", and the brake is idle" * any(not x.brake_steps for x in run.brakes)
         yield f"This state cannot tell whether the loss rose{idle}. Pass update value=loss."
     if any(x.startswith(UNNAMED) for part in run.parts for x in part.groups):
