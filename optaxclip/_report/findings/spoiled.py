@@ -2,9 +2,9 @@
 
 from collections.abc import Iterator
 
-from optaxclip._report.arrays import ACCUMULATORS
 from optaxclip._report.findings.note import Harm, Note, within
 from optaxclip._report.findings.run import Run
+from optaxclip._report.leaves import ACCUMULATORS
 from optaxclip._step.journal import Event
 from optaxclip._tree.paths import abridge
 
