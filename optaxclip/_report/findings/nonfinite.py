@@ -7,12 +7,11 @@ import numpy as np
 from optaxclip._report.findings.blame import likeliest_first
 from optaxclip._report.findings.loss import rose_fast
 from optaxclip._report.findings.norms import rose_before
-from optaxclip._report.findings.note import GO_BACK, Harm, Note, counted, within
+from optaxclip._report.findings.note import GO_BACK, MOST, Harm, Note, counted, within
 from optaxclip._report.findings.run import Clipper, Monitor, Occurrence, Run
 from optaxclip._step.journal import Event
 from optaxclip._tree.paths import abridge
 
-_MOST_APART = 4  # Later stretches that get findings of their own. More share one line.
 _LOOK = "Look for a log, root, division or exp, or replay that call under jax_debug_nans."
 _SCHEDULE = "Check the learning rate's schedule, and whether the optimizer's eps is zero."
 
@@ -26,8 +25,8 @@ def stretches(run: Run) -> Iterator[Note]:
         notes = [_stretch(run, m, x) for x in found]
         if len(found) > 1 and not m.journal and run.failing_since is None:
             notes[-1] = notes[-1]._replace(call=None)  # It may have begun at any call since.
-        if len(found) > 1 + _MOST_APART:
-            calls = ", ".join(str(x.call) for x in found[-_MOST_APART:])
+        if len(found) > 1 + MOST:
+            calls = ", ".join(str(x.call) for x in found[-MOST:])
             first = notes[0]._replace(evidence=[*notes[0].evidence, f"The latest came at {calls}."])
             notes = [first, *(x for x in notes[-1:] if x.harm is Harm.DAMAGE)]
         yield from notes

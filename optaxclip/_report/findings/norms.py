@@ -6,26 +6,31 @@ from typing import Any
 import numpy as np
 
 from optaxclip._report.findings.blame import likeliest_first, source_of_spike
-from optaxclip._report.findings.note import ENOUGH, GO_BACK, Harm, Note, counted, number, within
+from optaxclip._report.findings.note import (
+    ENOUGH,
+    GO_BACK,
+    MOST,
+    Harm,
+    Note,
+    counted,
+    number,
+    within,
+)
 from optaxclip._report.findings.run import Journal, Monitor, Run, rolling
 from optaxclip._step.journal import EVENTS, SPIKE, Event, spike_bar
 from optaxclip._tree.paths import abridge
 
-_MOST_SPIKES = 4  # That get findings. The largest do.
 _ROUNDING = 1e-7  # Of the largest usual norm. A gradient that is zero in theory stays below it.
 _JUMP, _GROWN = 10, 1000  # Times the norms before: at once, and by any path.
-_SELDOM = 0.25  # A share of steps.
 _STAYED = 20  # Calls.
 _LONG = 100  # Calls with a zero gradient, after which a group that once had one is dead.
 _LOWER = ["Lower the learning rate.", GO_BACK]
 
 
-def _bars(run: Run, m: Monitor) -> np.ndarray:
-    """For each group. High norms raise it: a journal counts them, and so does a seldom clip."""
-    adaptive = (c.state for c in run.clippers if c.state.rule_state is not None)
-    clipped = [x.clipped_steps.max() for x in adaptive if x.clip_rate(np).max() < _SELDOM]
-    high = m.journal.state.high_calls if m.journal else np.max([0, *clipped])
-    return np.where(_is_real(m), spike_bar(high, m.calls, np), np.inf)
+def _bars(m: Monitor) -> np.ndarray:
+    """For each group. The high norms that a journal has counted raise it."""
+    bars = spike_bar(m.journal.state.high_calls, m.calls, np) if m.journal else SPIKE
+    return np.where(_is_real(m), bars, np.inf)
 
 
 def _is_real(m: Monitor) -> Any:
@@ -44,13 +49,13 @@ def _stayed(m: Monitor) -> Any:
 def spikes(run: Run) -> Iterator[Note]:
     """The largest first. One must also stand out for most of the groups that it hit."""
     for m in run.monitors:
-        bars, told = _bars(run, m), list[int]()
+        bars, told = _bars(m), list[int]()
         found = _rises(m, bars)
         for call in sorted(found, key=lambda call: -found[call].max()):
             stands_out = found[call].max() >= np.median(bars[found[call] >= SPIKE])
             if stands_out and call + 1 not in told and call - 1 not in told:
                 yield _spike(run, m, call, found[call], np.isfinite(bars))
-                if len(told := [*told, call]) == _MOST_SPIKES:
+                if len(told := [*told, call]) == MOST:
                     break
 
 
@@ -94,10 +99,10 @@ def _spike(run: Run, m: Monitor, call: int, factors: np.ndarray, real: np.ndarra
 
 
 def rose_before(m: Monitor, call: int) -> bool:
-    """Whether a spike came just before that call, or a vast one at any time before."""
+    """Whether a spike came just before that call, or the norms have grown."""
     lead = call - m.state.spike_call
-    rose = m.state.spike_factor >= np.where(lead <= ENOUGH, SPIKE, _GROWN**2)
-    return bool((rose & (lead > 0)).any()) or _has_grown(m)
+    spiked = (m.state.spike_factor >= SPIKE) & (lead > 0) & (lead <= ENOUGH)
+    return bool(spiked.any()) or _has_grown(m)
 
 
 def _has_grown(m: Monitor) -> bool:

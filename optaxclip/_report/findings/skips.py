@@ -5,12 +5,10 @@ from collections.abc import Iterator
 import numpy as np
 
 from optaxclip._report.findings import spoiled
-from optaxclip._report.findings.note import ENOUGH, GO_BACK, Harm, Note, counted, number
+from optaxclip._report.findings.note import ENOUGH, GO_BACK, MOST, Harm, Note, counted, number
 from optaxclip._report.findings.run import Guard, Run
 from optaxclip._step.journal import Event
 from optaxclip._step.snapshot import RewindState
-
-_MOST_TRIPS = 4  # Earlier rewinds that are listed.
 
 
 def skips(run: Run) -> Iterator[Note]:
@@ -112,7 +110,7 @@ def _went_back(run: Run, r: RewindState, left: int, resumed: int) -> Note:
         went = "set out" if r.on_trial else "went back"  # Only a later call shows that it arrived.
         times = "once," if count == 1 else f"{count:,} times, last"
         evidence = [f"The run {went} {times} from call {left} to the weights of call {resumed}."]
-    if run.journal and (earlier := run.journal.of(Event.REWIND)[-1 - _MOST_TRIPS : -1]):
+    if run.journal and (earlier := run.journal.of(Event.REWIND)[-1 - MOST : -1]):
         trips = (f"from {x.call} to {x.call - round(x.size)}" for x in earlier)
         evidence.append(f"Before that, it went back {', '.join(trips)}.")
     if stuck:
