@@ -280,6 +280,12 @@ def test_a_spike_of_the_whole_loss_blames_no_layer(monitor):
     assert brief(found) == [("spike", 30)] and "all layers" in str(found) and not found.suspects
 
 
+def test_a_spike_of_all_layers_blames_one_that_rose_far_more():
+    norms = noise(60, 5)
+    norms[30] *= np.float32([1e3, 1e3, 1e6, 1e3, 1e3])
+    assert report(PLAIN, {"s": norms}).suspects[0] == "s/2"
+
+
 def test_a_journal_forgets_no_event():
     norms = noise(600, 3)
     norms[250, 0], norms[420, 1], norms[300, 2], norms[500, 2] = NAN, NAN, 1e3, 1e4

@@ -179,6 +179,13 @@ def test_an_explosion_under_a_monitor_that_keeps_no_course(tmp_path):
     assert (kinds(found), good(found)) == (["shift"], "100")
 
 
+def test_with_no_guard_the_gradient_comes_before_what_it_spoils():
+    tx = optax.chain(JOURNAL, optax.adam(0.3))
+    saved = descent(tx, lambda x: (x["a"] + jnp.sqrt(x["b"])).sum(), 20, [20])
+    found = oc.report(saved["20.msgpack"])
+    assert kinds(found)[:3] == ["nonfinite", "weights", "moments"]
+
+
 def test_a_nan_that_the_optimizer_drops_is_no_damage(tmp_path):
     tx = optax.chain(JOURNAL, optax.zero_nans(), optax.sgd(1e-2))
     files = descent(tx, lambda x: (x["a"] ** 2 + jnp.sqrt(0 * x["b"])).sum(), 50, (25, 50))

@@ -13,7 +13,7 @@ pytestmark = pytest.mark.usefixtures("standard_promotion")
 def test_blow_up(tmp_path):
     results = blow_up.main(["--folder", str(tmp_path), "--steps", "150", "--lr", "30"])
     (lost, why), (bits, advice) = results["plain"], results["stabilized"]
-    assert math.isnan(lost) and "the run diverged" in why.findings[0]
+    assert math.isnan(lost) and "so it diverged" in why.findings[0]
     assert bits < 3 and advice.findings[0].kind == "rate"
     assert sorted(path.name for path in tmp_path.iterdir()) == ["plain.png", "stabilized.png"]
     healthy = blow_up.main(["--folder", str(tmp_path), "--steps", "100", "--lr", "0.003"])

@@ -9,6 +9,8 @@ import numpy as np
 
 from optaxclip._step.journal import SPIKE
 
+_ALIKE = 30  # If all groups rose, and none by this many times more than most, none is the source.
+
 _Layer = tuple[str, int]  # What stands before a number in a name, and the number.
 
 
@@ -51,4 +53,4 @@ def source_of_spike(
     worst, lesser = ([groups[i] for i in order if mask[i]] for mask in (alike, rose & ~alike))
     if sound := [groups[index] for index in np.flatnonzero(~rose & alive)]:
         return likeliest_first(worst, sound) + lesser, True
-    return worst + lesser, bool(rose.sum() == 1)
+    return worst + lesser, rose.sum() == 1 or factors.max() / _ALIKE > np.median(factors[rose])

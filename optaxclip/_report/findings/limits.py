@@ -31,7 +31,7 @@ def rate(run: Run) -> Iterator[Note]:
     seen = _by_course(run, run.journal) if run.journal and has_course else _by_counts(run)
     for evidence, call, steps, factor in seen:
         if 0 < factor < _SMALL and steps >= max(ENOUGH, _LONG * factor):
-            advice = [f"The learning rate is too high for that. Try {number(factor, 1)} times it."]
+            advice = [f"The learning rate is too high. Try {number(factor, 1)} times it."]
             advice += [_UNDERSTATED] * any(bool(x.metrics(np)["active"]) for x in run.brakes)
             yield Note("rate", Harm.LASTING, [evidence], advice, call)
             return

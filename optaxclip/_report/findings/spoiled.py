@@ -10,7 +10,7 @@ from optaxclip._tree.paths import abridge
 
 
 def weights(run: Run) -> Iterator[Note]:
-    groups, call = run.arrays.weights, run.failing_since
+    groups, call = run.arrays.weights, _since(run)
     for m in run.monitors:
         if m.journal and (events := m.journal.of(Event.WEIGHTS)) and m.journal.goes_on(events[-1]):
             groups, call = list(dict.fromkeys(m.where(events[-1].hit) + groups)), events[-1].call
@@ -42,8 +42,9 @@ def moments(run: Run) -> Iterator[Note]:
             "If there is no such checkpoint, keep the weights and go on from tx.init(params), "
             "which also restarts the schedule. Give an optimizer that adds noise a new seed."
         )
-    groups = _unless_all(run, list(found))
-    yield Note("moments", Harm.DAMAGE, evidence, advice, run.failing_since, groups)
+    is_effect = run.failing_since is not None and not run.guards
+    groups = [] if is_effect else _unless_all(run, list(found))
+    yield Note("moments", Harm.DAMAGE, evidence, advice, _since(run), groups)
 
 
 def statistics(run: Run) -> Iterator[Note]:
@@ -59,6 +60,11 @@ def statistics(run: Run) -> Iterator[Note]:
 def any_trained(run: Run) -> bool:
     """Whether weights or moments are spoiled. That explains all that is skipped."""
     return bool(run.arrays.moments) or any(weights(run))
+
+
+def _since(run: Run) -> int | None:
+    """Behind a guard, they are why the run fails. With none, a NaN gradient is what spoils them."""
+    return run.failing_since if run.guards else None
 
 
 def _unless_all(run: Run, groups: list[str]) -> list[str]:
