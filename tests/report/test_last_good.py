@@ -173,6 +173,12 @@ def test_an_explosion_that_is_still_finite(rate, told, stop, tmp_path):
     assert good(found) == "190" and "lower" in found.findings[0].lower()
 
 
+@pytest.mark.parametrize("monitor", [oc.monitor(), JOURNAL], ids=["plain", "journal"])
+def test_a_gradient_that_wakes_from_rounding_has_not_exploded(monitor):
+    state = run(monitor, np.float32([1e-14] * 100 + [1] * 200)[:, None], f32(1))[1]
+    assert oc.report(state).last_good_call is None and "Resume" not in str(oc.report(state))
+
+
 def test_an_explosion_under_a_monitor_that_keeps_no_course(tmp_path):
     norms = [1] * 100 + list(np.geomspace(1, 1e20, 200))
     found = oc.report(fill(tmp_path, saves(oc.monitor(), norms, (100, 200, 300))))

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from optaxclip._report.findings.note import GO_BACK, Harm, Note, number
+from optaxclip._report.findings.note import ABSURD, GO_BACK, Harm, Note, number
 from optaxclip._report.findings.run import Journal, Run, rolling
 
 _CALLS = 32  # Over which the loss is smoothed.
@@ -12,7 +12,7 @@ _CALLS = 32  # Over which the loss is smoothed.
 # of what the run gained after the first twentieth of its way there.
 _NOISE, _SIZE, _GAIN = 1.5, 0.1, 0.25
 _ROUNDING = 1e-6  # Of a float32 sum whose terms are near 1.
-_FURTHER, _ABSURD = 10, 1e6  # Times the rise with which it passed its start, and times that start.
+_FURTHER = 10  # Times the rise with which it passed its start.
 _MEANING = [
     "That is expected if the task or the loss changed there, or if it need not fall, as in RL.",
     "If not, the data or the learning rate went wrong there, and the weights were better before.",
@@ -44,7 +44,7 @@ def risen(run: Run) -> Iterator[Note]:
         *_beside(journal, call),
     ]
     fall = levels[0] - best
-    start, is_late = max(fall, abs(levels[0])), fall > noise and _FURTHER * call >= run.calls
+    start, is_late = max(fall, abs(levels[0])), fall > noise and call >= run.calls / 10
     if _ran_away(values[calm[-1] :] - best, rise, start, is_late):
         advice = "It has run away. Check the learning rate there, and if it is as meant, lower it."
         yield Note("loss", Harm.DAMAGE, evidence, [advice, GO_BACK], call)
@@ -58,7 +58,7 @@ def _ran_away(course: np.ndarray, rise: float, start: float, is_late: bool) -> b
     All three figures are heights above the best loss.
     """
     passing = course[course > start][:2].max(initial=start)  # One bin may hold half of a jump.
-    return start > _ROUNDING and (rise > _ABSURD * start or (is_late and rise > _FURTHER * passing))
+    return start > _ROUNDING and (rise > ABSURD * start or (is_late and rise > _FURTHER * passing))
 
 
 def rose_fast(journal: Journal) -> bool:

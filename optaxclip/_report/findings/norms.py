@@ -7,6 +7,7 @@ import numpy as np
 
 from optaxclip._report.findings.blame import likeliest_first, source_of_spike
 from optaxclip._report.findings.note import (
+    ABSURD,
     ENOUGH,
     GO_BACK,
     MOST,
@@ -110,21 +111,25 @@ def _has_grown(m: Monitor) -> bool:
 
 
 def diverged(run: Run) -> Iterator[Note]:
-    """A spike that goes on growing; or, where no loss tells, norms far beyond all that is sane."""
+    """A spike that goes on growing; or, where no loss tells, norms that no task would give."""
     if not (journal := run.journal) or not len(norms := journal.norms):
         return
     calls, values, _ = journal.track("gradient")
     spike = next(filter(journal.goes_on, journal.of(Event.SPIKE)), None)
     if spike and spike.length > 2 and norms[0] > _JUMP * (then := norms[: spike.length][-1]):
         call = spike.call
-    elif not len(journal.losses) and np.median(norms[:3]) > _GROWN**2 * (then := values[:3].max()):
+    elif not len(journal.losses) and _is_absurd(np.median(norms[:3]), then := values[:3].max()):
         call = int(calls[values <= then][-1])
     else:
         return
-    evidence = (
-        f"Since call {call}, the gradient's norm has run from {number(then)} to {number(norms[0])}."
-    )
+    course = f"from {number(then)} to {number(norms[0])}"
+    evidence = f"Since call {call}, the gradient's norm has run {course}."
     yield Note("shift", Harm.DAMAGE, [evidence], _LOWER, call)
+
+
+def _is_absurd(norm: Any, earlier: Any) -> bool:
+    """A gradient that was tiny may only have woken up, as at a first reward."""
+    return bool(norm > ABSURD * max(earlier, 1))
 
 
 def shifts(run: Run) -> Iterator[Note]:
@@ -142,7 +147,7 @@ def shifts(run: Run) -> Iterator[Note]:
         advice = "See what changed there: the data, the weight of a loss, or a loss scale."
         if call is None:
             advice = "If the loss has risen too, lower the learning rate."
-        if not m.journal and now > _GROWN**4 * before:  # No course tells, but no task does that.
+        if not m.journal and call is None and _is_absurd(now, before):
             yield Note("shift", Harm.DAMAGE, [evidence], _LOWER, None, groups)
         else:
             yield Note("shift", Harm.LASTING, [evidence], [advice], call, groups)

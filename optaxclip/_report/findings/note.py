@@ -7,6 +7,7 @@ from typing import Literal, NamedTuple
 from optaxclip._tree.paths import abridge
 
 ENOUGH = 10  # Calls, before a share of them or a stretch of them means anything.
+ABSURD = 1e6  # Times its start. No new task raises a loss or a norm so far.
 MOST = 4  # Events of one kind that are told one by one.
 GO_BACK = "Resume from a checkpoint that was saved before that."
 
