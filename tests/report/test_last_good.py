@@ -179,6 +179,13 @@ def test_a_gradient_that_wakes_from_rounding_has_not_exploded(monitor):
     assert oc.report(state).last_good_call is None and "Resume" not in str(oc.report(state))
 
 
+def test_an_unclipped_spike_that_ends_in_nans_much_later(tmp_path):
+    norms = [1] * 30 + [1e20] + [1] * 60 + [NAN] * 9
+    found = oc.report(fill(tmp_path, saves(oc.monitor(), norms, (25, 50, 100))))
+    assert good(found) == "25" and "Lower the learning rate" in found.findings[0]
+    assert oc.report(saves(DEFAULT, norms, [100])).last_good_call == 90
+
+
 def test_an_explosion_under_a_monitor_that_keeps_no_course(tmp_path):
     norms = [1] * 100 + list(np.geomspace(1, 1e20, 200))
     found = oc.report(fill(tmp_path, saves(oc.monitor(), norms, (100, 200, 300))))

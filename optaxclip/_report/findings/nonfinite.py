@@ -75,7 +75,7 @@ def _stretch(run: Run, m: Monitor, event: Occurrence) -> Note:
         return Note("nonfinite", Harm.LASTING, evidence, advice, call, hit)
     evidence.append("No call since then has been sound.")
     by_loss = event.kind is Event.LOSS and m.journal and rose_fast(m.journal)
-    if (by_norms := rose_before(m, call)) or by_loss:
+    if (by_norms := rose_before(run, m, call)) or by_loss:
         evidence.append(f"The {'norms' if by_norms else 'loss'} rose before it, so it diverged.")
         advice = ["Lower the learning rate."]
     return Note("nonfinite", Harm.DAMAGE, evidence, advice + [GO_BACK] * (call > 0), call, hit)

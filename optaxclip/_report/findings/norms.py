@@ -99,11 +99,18 @@ def _spike(run: Run, m: Monitor, call: int, factors: np.ndarray, real: np.ndarra
     return Note("spike", Harm.PASSED, evidence, advice, call, hit)
 
 
-def rose_before(m: Monitor, call: int) -> bool:
-    """Whether a spike came just before that call, or the norms have grown."""
+def rose_before(run: Run, m: Monitor, call: int) -> bool:
+    """Whether a spike came just before that call or wrecked the run, or the norms have grown."""
     lead = call - m.state.spike_call
     spiked = (m.state.spike_factor >= SPIKE) & (lead > 0) & (lead <= ENOUGH)
-    return bool(spiked.any()) or _has_grown(m)
+    return bool(spiked.any()) or any(x < call for x in wrecks(run)) or _has_grown(m)
+
+
+def wrecks(run: Run) -> Iterator[int]:
+    """The calls of absurd spikes that nothing held back. The weights may fail only much later."""
+    for m in () if run.guards or run.clippers else run.monitors:
+        is_vast = (m.state.spike_norm > ABSURD) & (m.state.spike_factor > ABSURD)
+        yield from m.state.spike_call[is_vast].tolist()
 
 
 def _has_grown(m: Monitor) -> bool:

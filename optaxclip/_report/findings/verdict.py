@@ -68,7 +68,8 @@ def doubtful_calls(run: Run, notes: list[Note]) -> range:
     ]
     if run.journal:
         signs += [(x.call, x.call + x.length) for x in run.journal.of(Event.SPIKE)]
-    start = min([first, *(begin for begin, end in signs if end >= first - _lead(run))])
+    near = (begin for begin, end in signs if end >= first - _lead(run))
+    start = min([first, *near, *norms.wrecks(run)])
     shown = (x.call or 0 for x in dated if x.kind in ("nonfinite", "weights", "moments"))
     return range(max(start, 0), max(shown, default=run.calls) + 1)
 
