@@ -45,8 +45,9 @@ def scan(given: str) -> tuple[list[Checkpoint], dict[pathlib.Path, str]]:
     if path.is_file() or formats.is_tree(path) or formats.is_marked(path):
         return [_one(path) or _lone(path)], {}
 
-    rest = {x: reason for x in sorted(path.iterdir()) if (reason := _why_not(x))}
-    entries = {x: _one(x) for x in sorted(path.iterdir()) if x not in rest}
+    listed = sorted(path.iterdir())
+    rest = {x: reason for x in listed if (reason := _why_not(x))}
+    entries = {x: _one(x) for x in listed if x not in rest}
     shapes = {names.stamp(names.series(x.name)) for x, one in entries.items() if one}
     stamped: dict[str, list[Checkpoint]] = {}
     for entry, one in entries.items():
