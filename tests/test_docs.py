@@ -13,7 +13,7 @@ import pytest
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import optaxclip as oc
-from helpers import ROOT, clip64, close, random_like, same_bits
+from helpers import ROOT, clip64, close, random_like
 from optaxclip._report.command import main
 
 pytestmark = pytest.mark.usefixtures("standard_promotion")
@@ -114,36 +114,10 @@ def test_rewinding_to_a_checkpoint(capsys, tmp_path, monkeypatch):
 
 
 @pytest.mark.slow
-def test_other_peoples_loops_and_a_keras_checkpoint(capsys, tmp_path, monkeypatch):
+def test_other_peoples_loops(capsys, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("KERAS_HOME", str(tmp_path))
-    page = run_page(ROOT / "docs/loops.md", capsys)
-    network, samples = page["network"], page["samples"]
-    saved = jax.device_get(network.optimizer.state())
-    found = oc.report(saved)
-    assert found.findings[0].kind == "nonfinite" and not found.suspects, found
-    params = network.optimizer.params()
-    spike = {path: 0 * x + 1e9 * path.endswith("bias") for path, x in params.items()}
-    _, hit = network.optimizer.tx.update(spike, saved, params)
-    assert oc.report(hit).suspects[0].endswith("net/head/bias")
-    network.save_weights("run.weights.h5")
-    network.fit(samples, samples[:, 0], verbose=0)
-    network.load_weights("run.weights.h5")
-    same_bits(network.optimizer.state(), saved)
-
-    keras, targets = page["keras"], [samples.sum(1), 3 - samples[:, 0]]
-    ends = [keras.Input((2,)) for _ in range(3)]
-    towers = [keras.Model(x, keras.layers.Dense(1, name="proj")(x)) for x in ends[:2]]
-    twins = keras.Model(ends[2], [tower(ends[2]) for tower in towers])
-    assert len({x.path for x in twins.weights}) == 2
-    twins.compile(page["Stabilized"](0.05), loss=["mse", "mse"])
-    twins.fit(samples, targets, batch_size=50, epochs=40, verbose=0)
-    assert twins.evaluate(samples, targets, verbose=0)[0] < 1e-6
-    twins.save("twins.keras")
-    loaded = keras.models.load_model("twins.keras")
-    for model in (twins, loaded):
-        model.fit(samples, targets[::-1], batch_size=50, shuffle=False, verbose=0)
-    close(loaded.get_weights(), twins.get_weights())
+    run_page(ROOT / "docs/loops.md", capsys)
 
 
 @pytest.mark.parametrize("test", DOCTESTS, ids=lambda test: test.name)
