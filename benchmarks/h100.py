@@ -15,7 +15,7 @@ from jax.experimental import topologies
 
 import optaxclip as oc
 import trees
-from run import adamw, row
+from optaxclip._selfcheck.speed import adamw, row
 
 # The 80 GB SXM card, in the text form of XLA's GpuTargetConfigProto.
 CARD = {

@@ -1,6 +1,8 @@
 """Prints step times, compile times and scratch memory, for whichever device JAX uses by default.
 
 python benchmarks/run.py [--only TEXT] [--rounds N] [--compiles N]
+
+The rows of the manual's main table come from `python -m optaxclip.selfcheck`.
 """
 
 import argparse
@@ -9,7 +11,7 @@ import functools
 import os
 import platform
 import timeit
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 
 import jax
 import numpy as np
@@ -17,9 +19,9 @@ import optax
 
 import optaxclip as oc
 import trees
+from optaxclip._selfcheck.speed import BRAKE, adamw, row
+from optaxclip._selfcheck.timing import ratio
 from timing import Result, race
-
-BRAKE = {"brake": True, "typical_loss": 10.0}  # It binds on every step.
 
 
 @dataclasses.dataclass
@@ -30,13 +32,8 @@ class Case:
     ours: dict[str, optax.GradientTransformation]
     dtype: str = "float32"
     alone: bool = False
-    unclipped: optax.GradientTransformation = dataclasses.field(default_factory=lambda: adamw())
+    unclipped: optax.GradientTransformation = dataclasses.field(default_factory=adamw)
     calls: int = 1  # A whole window is timed, and the time is divided among its calls.
-    loss: Callable | None = None  # If given, the forward and backward passes are timed too.
-
-
-def adamw(*clippers: optax.GradientTransformation) -> optax.GradientTransformation:
-    return optax.chain(*clippers, optax.adamw(1e-3))
 
 
 def cases() -> Iterator[Case]:
@@ -50,7 +47,7 @@ def cases() -> Iterator[Case]:
         for rule in (oc.autoclip, oc.zclip, oc.adagc, oc.clip_by_rolling_std)
     }
     big, resnet = trees.transformer(), trees.resnet()
-    yield Case("transformer 35M", big, peer, norms | rules)
+    yield Case("transformer 35M", big, peer, {"subtree": norms["subtree"]} | rules)
     yield Case("transformer 35M, bfloat16", big, peer, norms, "bfloat16")
     yield Case("transformer 3.5M", trees.transformer(160), peer, norms)
     yield Case("2000 small leaves", trees.small_leaves(2000), peer, {"global": norms["global"]})
@@ -69,7 +66,6 @@ def cases() -> Iterator[Case]:
     yield from guarded_cases()
     yield from many_leaves()
     yield from rewinding_cases()
-    yield from whole_steps()
     for count in (13, 32, 128):
         shapes = trees.listed_flows(count)
         each = optax.partition(
@@ -96,8 +92,7 @@ def guarded_cases() -> Iterator[Case]:
         ):
             ours = {f"accumulate={calls}": oc.with_clipping(optimizer, 1.0, accumulate=calls)}
             if optimizer is not muon and calls == 1:
-                ours["stabilize"] = oc.stabilize(optimizer, **BRAKE)
-                ours["with_clipping, brake"] = oc.with_clipping(optimizer, 1.0, **BRAKE)
+                ours = {"with_clipping, brake": oc.with_clipping(optimizer, 1.0, **BRAKE)}
             yield Case(f"{title}, {name}", shapes, peer, ours, unclipped=optimizer, calls=calls)
 
 
@@ -119,31 +114,6 @@ def rewinding_cases() -> Iterator[Case]:
     ):
         title = f"rewind 35M, {name} without it"
         yield Case(title, trees.transformer(), step(), {name: step(rewind=True)}, calls=50)
-
-
-def whole_steps() -> Iterator[Case]:
-    """With the forward and backward pass."""
-    big, clipped = trees.transformer(), adamw(optax.clip_by_global_norm(1.0))
-    guarded = {
-        "with_clipping": oc.with_clipping(adamw(), 1.0),
-        "stabilize": oc.stabilize(adamw(), **BRAKE),
-    }
-    for tokens in (128, 1024):
-        title = f"whole step 35M, {tokens} tokens"
-        loss = functools.partial(trees.transformer_loss, count=tokens)
-        yield Case(title, big, clipped, {"global": adamw(oc.clip_by_global_norm(1.0))}, loss=loss)
-        peer = optax.apply_if_finite(clipped, 5)
-        yield Case(f"{title}, apply_if_finite", big, peer, guarded, loss=loss)
-
-
-def ratio(top: list[float], bottom: list[float]) -> str:
-    """The median of the rounds' ratios, and half their interquartile range."""
-    low, middle, high = np.percentile(np.divide(top, bottom), [25, 50, 75])
-    return f"{middle:.2f} ±{(high - low) / 2:.2f}"
-
-
-def row(*cells: str) -> None:
-    print("|", " | ".join(cells), "|", flush=True)
 
 
 def report(case: Case, results: dict[str, Result]) -> None:
@@ -204,10 +174,9 @@ def main(argv: list[str] | None = None) -> None:
             contenders = {"optax": case.peer, **case.ours} | (
                 {} if case.alone else {"none": case.unclipped}
             )
-            rounds = max(args.rounds // (2 if case.loss else 1 + case.calls // 10), 1)
+            rounds = max(args.rounds // (1 + case.calls // 10), 1)
             options = {"alone": case.alone, "rounds": rounds, "compiles": args.compiles}
-            options |= {"calls": case.calls, "loss": case.loss}
-            report(case, race(contenders, case.shapes, case.dtype, **options))
+            report(case, race(contenders, case.shapes, case.dtype, calls=case.calls, **options))
     if args.only in "grouping":
         print()
         grouping_table()

@@ -17,7 +17,8 @@ import optax
 
 import optaxclip as oc
 import trees
-from run import ratio, row
+from optaxclip._selfcheck.speed import row
+from optaxclip._selfcheck.timing import ratio
 from timing import race
 
 PERIOD = 100  # The default `every` of `with_logging`.

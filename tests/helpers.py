@@ -1,12 +1,16 @@
 import functools
 import pathlib
-import statistics
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
+
+from optaxclip._selfcheck.reference.arrays import clip64 as clip64
+from optaxclip._selfcheck.reference.arrays import f64
+from optaxclip._selfcheck.reference.arrays import norm64 as norm64
+from optaxclip._selfcheck.reference.rules import median_limit64 as median_limit64
 
 NAN, INF = float("nan"), float("inf")
 DATA = pathlib.Path(__file__).parent / "data"
@@ -17,36 +21,6 @@ RANKS = {f"r{len(shape)}": shape for shape in [(), (3,), (3, 4), (2, 3, 4), (2, 
 
 def f32(*values):
     return jax.device_put(np.array(values, np.float32))
-
-
-def f64(x):
-    x = np.asarray(x)
-    return x.astype(np.complex128 if np.iscomplexobj(x) else np.float64)
-
-
-def norm64(tree, p=2.0):
-    """The reference norm, in float64 NumPy."""
-    sizes = np.concatenate([np.abs(f64(x)).ravel() for x in jax.tree.leaves(tree)])
-    peak = sizes.max(initial=0)
-    return peak if p == INF or peak == 0 else peak * np.sum((sizes / peak) ** p) ** (1 / p)
-
-
-def clip64(tree, limit, p=2.0):
-    norm = norm64(tree, p)
-    return jax.tree.map(lambda x: f64(x) * (limit / norm if norm > limit else 1), tree)
-
-
-def median_limit64(seen, ratio, window, recurring):
-    """The limit of `clip_by_median` after the norms `seen`."""
-    if not (recent := sorted(seen[-window:])):
-        return INF
-    median = statistics.median_low(recent)
-    for _ in range(2):
-        if recent[-1] > 100 * median:
-            recent.pop()
-    if recurring and len(recent) >= recurring and recent[-recurring] > ratio * median:
-        return max(ratio * median, min(ratio * recent[-recurring], 100 * median))
-    return ratio * median
 
 
 def random_like(shapes, seed=0, scale=1.0, dtype=jnp.float32):

@@ -7,6 +7,7 @@ import run as benchmark
 import seeing
 import trees
 from helpers import norm64
+from optaxclip._selfcheck.transformer import transformer_loss
 
 pytestmark = pytest.mark.usefixtures("standard_promotion")
 
@@ -19,7 +20,7 @@ def test_the_benchmark_runs(capsys):
 
 def test_the_whole_step_has_a_gradient_for_every_leaf():
     params = trees.fill(trees.transformer(width=8, depth=1), "float32")
-    grads = jax.jit(jax.grad(trees.transformer_loss), static_argnums=1)(params, 128)
+    grads = jax.jit(jax.grad(transformer_loss), static_argnums=1)(params, 128)
     del grads["blocks_0"]["key"]["bias"]  # The softmax cancels it.
     assert all(norm64(leaf) > 0 for leaf in jax.tree.leaves(grads))
 

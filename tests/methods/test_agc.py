@@ -7,14 +7,8 @@ import optax
 import pytest
 
 import optaxclip as oc
-from helpers import INF, NAN, RANKS, clip64, close, f32, f64, norm64, once, random_like, run
-
-
-def agc64(grad, weight, axes, clipping, p=2.0):
-    def norm(x):
-        return (np.abs(f64(x)) ** p).sum(axes, keepdims=True) ** (1 / p)
-
-    return f64(grad) * np.minimum(1, clipping * np.maximum(norm(weight), 1e-3) / norm(grad))
+from helpers import INF, NAN, RANKS, clip64, close, f32, norm64, once, random_like, run
+from optaxclip._selfcheck.reference.arrays import agc64
 
 
 @pytest.mark.parametrize("p", [1, 2, 3])

@@ -4,18 +4,10 @@ import numpy as np
 import pytest
 
 import optaxclip as oc
-from helpers import INF, NAN, close, f32, median_limit64, run
+from helpers import INF, NAN, close, f32, run
+from optaxclip._selfcheck.reference.rules import median64
 
 RECURRING = oc.clip_by_median(recurring=4)
-
-
-def reference(norms, ratio, window, max_norm, recurring):
-    seen, clipped = [], []
-    for norm in np.float64(norms):
-        limit = min(max_norm, median_limit64(seen, ratio, window, recurring))
-        clipped.append(min(norm, limit) if np.isfinite(norm) else NAN)
-        seen += [norm] if 0 < norm < INF else []
-    return np.array(clipped)
 
 
 @pytest.mark.parametrize(
@@ -33,7 +25,7 @@ def test_matches_the_formula(ratio, window, max_norm, recurring):
         norms[rng.random(norms.shape) < 0.15] = 0
         norms[rng.random(norms.shape) < 0.1] = NAN
         updates, _ = run(tx, {"a": norms[0], "b": norms[1]})
-        expected = [reference(x, ratio, window, max_norm, recurring) for x in norms]
+        expected = [median64(x, ratio, window, max_norm, recurring) for x in norms]
         close([updates["a"], updates["b"]], expected)
 
 

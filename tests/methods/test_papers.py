@@ -7,24 +7,7 @@ import pytest
 
 import optaxclip as oc
 from helpers import NAN, close, f32, run
-
-
-def zclip64(norms, z0=2.5, decay=0.97, warmup=25):
-    mean, variance, clipped = norms[:warmup].mean(), norms[:warmup].var(), list(norms[:warmup])
-    for norm in norms[warmup:]:
-        z = (norm - mean) / (variance**0.5 + 1e-6)
-        clipped.append(norm if z <= z0 else mean + z0**2 * variance**0.5 / z)
-        mean = decay * mean + (1 - decay) * clipped[-1]
-        variance = decay * variance + (1 - decay) * (clipped[-1] - mean) ** 2
-    return np.array(clipped)
-
-
-def adagc64(norms, ratio=1.04, decay=0.99, warmup=100):
-    gamma, clipped = norms[:warmup].min(), list(norms[:warmup])
-    for norm in norms[warmup:]:
-        clipped.append(min(norm, ratio * gamma))
-        gamma = decay * gamma + (1 - decay) * clipped[-1]
-    return np.array(clipped)
+from optaxclip._selfcheck.reference.rules import adagc64, zclip64
 
 
 def bursts(height):

@@ -8,11 +8,7 @@ import pytest
 import optaxclip as oc
 from helpers import INF, NAN, close, f32, f64, once, random_like, same_bits, slow
 from meshes import make_mesh, on_shards, place
-
-
-def soft64(x, limit):
-    u, s, v = np.linalg.svd(np.atleast_2d(f64(x)), full_matrices=False)
-    return ((u * (s / np.hypot(1, s / limit))[..., None, :]) @ v).reshape(np.shape(x))
+from optaxclip._selfcheck.reference.arrays import soft64
 
 
 def with_spectrum(values, seed=0):

@@ -7,6 +7,7 @@ import pytest
 
 import optaxclip as oc
 from helpers import NAN, clip64, close, f32, norm64, once, random_like, same_bits
+from optaxclip._selfcheck.reference.arrays import update_ratio64
 
 
 @pytest.mark.parametrize("size", [0.0, 0.01, 30.0])
@@ -53,14 +54,9 @@ def walk(tx, start, direction, steps):
 @pytest.mark.parametrize("start", [(0, 0), (3, -4), (-30, -40)])
 @pytest.mark.parametrize("allow_growth", [False, True])
 def test_the_allowance_is_what_the_weights_grew(start, allow_growth):
-    weights, last, expected = np.float64(start), np.inf, []
-    for _ in range(60):
-        size = np.linalg.norm(weights)
-        limit = 0.01 * max(size, 1) + allow_growth * max(size - last, 0)
-        expected.append(clip64(np.array([3.0, 4.0]), limit))
-        weights, last = weights + expected[-1], size
+    expected = update_ratio64([[3.0, 4.0]] * 60, start, 0.01, allow_growth)
     tx = oc.clip_by_update_ratio(allow_growth=allow_growth)
-    close(walk(tx, f32(*start), f32(3, 4), 60), np.array(expected), rtol=1e-3)
+    close(walk(tx, f32(*start), f32(3, 4), 60), expected, rtol=1e-3)
 
 
 def test_weights_that_are_swapped_in_earn_no_more_than_the_last_step():

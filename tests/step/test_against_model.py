@@ -10,7 +10,8 @@ import pytest
 
 import optaxclip as oc
 from helpers import INF, NAN, close, slow
-from model import Model, Stabilized
+from optaxclip._selfcheck.checks.steps import momentum_sgd
+from optaxclip._selfcheck.reference.step import Model, Stabilized
 
 pytestmark = pytest.mark.full_compiler
 
@@ -101,16 +102,6 @@ def test_random_calls(way, options):
         if way == "branch":
             jax.effects_barrier()
             close(np.array(watched), np.array(taken), atol=1e-6)
-
-
-def momentum_sgd():
-    trace = optax.trace(0.5)
-
-    def update(grads, state, params=None, *, rate, value):
-        updates, state = trace.update(grads, state)
-        return -rate * updates, state
-
-    return optax.GradientTransformationExtraArgs(trace.init, update)
 
 
 def draw_run(rng, options):

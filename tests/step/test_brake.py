@@ -24,7 +24,7 @@ from helpers import (
     slow,
 )
 from meshes import on_shards
-from model import Brake
+from optaxclip._selfcheck.reference.step import Brake
 
 pytestmark = pytest.mark.usefixtures("standard_promotion")
 

@@ -10,7 +10,7 @@ import pytest
 
 import optaxclip as oc
 from helpers import NAN, clip64, close, f32, median_limit64, norm64, once, run, same_bits
-from model import Cap
+from optaxclip._selfcheck.reference.step import Cap
 
 pytestmark = pytest.mark.usefixtures("standard_promotion")
 

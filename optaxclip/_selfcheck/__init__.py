@@ -1,0 +1,1 @@
+"""The self-check: each method against its formula, and the speed table."""

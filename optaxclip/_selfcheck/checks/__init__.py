@@ -1,0 +1,1 @@
+"""The checks. Each calls one export, on inputs that are clear of the edges of its decisions."""
