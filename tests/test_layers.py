@@ -8,7 +8,8 @@ import optaxclip as oc
 
 PACKAGE = pathlib.Path(oc.__file__).parent
 LAYERS = ["_compat", "_tree", "_norms", "_clip", "_methods", "_settings", "_step"]
-LAYERS += ["_stored", "_report", "_adopt", "plot", "__init__", "__main__"]
+LAYERS += ["_stored", "_report", "_adopt", "plot", "flax", "keras"]
+LAYERS += ["__init__", "__main__", "_selfcheck", "selfcheck"]
 SOURCES = {
     path.relative_to(PACKAGE).with_suffix("").parts: ast.parse(path.read_text())
     for path in PACKAGE.rglob("*.py")
@@ -40,3 +41,9 @@ def test_imports_point_down():
 def test_imports_form_no_cycle():
     graph = {file: set(imports(source)) for file, source in SOURCES.items()}
     assert len(list(graphlib.TopologicalSorter(graph).static_order())) == len(SOURCES)
+
+
+def test_the_references_import_nothing_that_they_judge():
+    own = {file for file in SOURCES if file[:2] == ("_selfcheck", "reference")}
+    imported = {other for file in own for other in imports(SOURCES[file])}
+    assert imported and imported <= own
