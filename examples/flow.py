@@ -13,6 +13,7 @@ from tqdm import trange
 
 import optaxclip as oc
 from optaxclip import plot
+from optaxclip.flax import TrainState
 
 LEVELS = 17  # A pixel is an integer from 0 to 16.
 CLIPPERS = {
@@ -68,13 +69,12 @@ def bits_per_dim(model: nn.Module, params: dict, pixels: jax.Array, key: jax.Arr
     return -log_density.mean() / (pixels.shape[-1] * jnp.log(2.0))
 
 
-def make_step(model: nn.Module, tx: optax.GradientTransformation, pixels: jax.Array) -> Callable:
-    def step(params: dict, state: optax.OptState, key: jax.Array) -> tuple:
+def make_step(model: nn.Module, pixels: jax.Array) -> Callable:
+    def step(run: TrainState, key: jax.Array) -> tuple[TrainState, jax.Array]:
         batch_key, noise_key = jax.random.split(key)
         batch = jax.random.choice(batch_key, pixels, (64,))
-        loss, grads = jax.value_and_grad(bits_per_dim, 1)(model, params, batch, noise_key)
-        updates, state = tx.update(grads, state, params, value=loss)
-        return optax.apply_updates(params, updates), state, loss
+        loss, grads = jax.value_and_grad(bits_per_dim, 1)(model, run.params, batch, noise_key)
+        return run.apply_gradients(grads=grads, value=loss), loss
 
     return step
 
@@ -98,19 +98,19 @@ def main(argv: list[str] | None = None) -> float:
         CLIPPERS[args.clip],
         optax.adam(optax.cosine_decay_schedule(args.lr, args.steps)),
     )
-    state = tx.init(params)
-    step = jax.jit(make_step(model, tx, jnp.asarray(train)))
+    run = TrainState.create(apply_fn=model.apply, params=params, tx=tx)
+    step = jax.jit(make_step(model, jnp.asarray(train)))
 
     records = []
     for index in (bar := trange(args.steps, desc=args.clip)):
-        params, state, loss = step(params, state, jax.random.key(index))
-        records.append(oc.metrics(state) | {"loss": loss})
+        run, loss = step(run, jax.random.key(index))
+        records.append(oc.metrics(run) | {"loss": loss})
         bar.set_postfix_str(f"{loss:.3f} bits/dim", refresh=False)
 
     tabulate(records[-1], args.depth, "clip/norm_before" if by_flow else "monitor/norm")
-    print(f"\n{oc.report(state)}")
+    print(f"\n{oc.report(run)}")
     plot.history(records, loss="loss").savefig(args.plot)
-    bits = float(bits_per_dim(model, params, jnp.tile(test, (8, 1)), jax.random.key(0)))
+    bits = float(bits_per_dim(model, run.params, jnp.tile(test, (8, 1)), jax.random.key(0)))
     print(f"\ntest bits per dimension: {bits:.3f}\npicture: {args.plot}")
     return bits
 

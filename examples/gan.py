@@ -7,11 +7,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
-from flax.training.train_state import TrainState
 from sklearn.datasets import load_digits
 from tqdm import trange
 
 import optaxclip as oc
+from optaxclip.flax import TrainState
 
 NOISE, BATCH = 16, 64
 
@@ -52,9 +52,10 @@ def step(generator: TrainState, critic: TrainState, images: jax.Array, key: jax.
             -critic.apply_fn(critic.params, generate(params, fake_key, BATCH))
         ).mean()
 
-    critic = critic.apply_gradients(grads=jax.grad(critic_loss)(critic.params))
-    generator = generator.apply_gradients(grads=jax.grad(generator_loss)(generator.params))
-    return generator, critic
+    loss, grads = jax.value_and_grad(critic_loss)(critic.params)
+    critic = critic.apply_gradients(grads=grads, value=loss)
+    loss, grads = jax.value_and_grad(generator_loss)(generator.params)
+    return generator.apply_gradients(grads=grads, value=loss), critic
 
 
 def main(argv: list[str] | None = None) -> tuple[float, float]:

@@ -23,6 +23,7 @@ from jax.typing import DTypeLike
 from tqdm import trange
 
 import optaxclip as oc
+from optaxclip.flax import TrainState
 
 VOCABULARY, LENGTH, LAYERS, HEADS = 128, 32, 2, 2
 ACCUMULATE, EPOCH = 2, 125  # In micro-batches.
@@ -83,6 +84,10 @@ class Transformer(nn.Module):
         return nn.Dense(VOCABULARY)(nn.LayerNorm()(x))
 
 
+class Run(TrainState):
+    peaks: jax.Array  # The largest attention logits since the last step.
+
+
 def loss_of(params: dict, batch: dict) -> tuple[jax.Array, jax.Array]:
     """In bits, with the largest attention logit of each layer and head."""
     logits, sown = Transformer().apply({"params": params}, batch["inputs"], mutable="intermediates")
@@ -132,7 +137,7 @@ def train(
 
     def sharding_of(x: jax.Array) -> NamedSharding:
         """Splits the last axis of each matrix. Under jit, the clipper needs no word of this."""
-        split = x.ndim > 1 and x.shape[-1] % devices == 0
+        split = np.ndim(x) > 1 and x.shape[-1] % devices == 0
         return NamedSharding(mesh, jax.P(*[None] * (x.ndim - 1), "devices") if split else jax.P())
 
     optimizer = make_optimizer(method, steps // ACCUMULATE + 1)
@@ -141,27 +146,22 @@ def train(
         optimizer, accumulate=ACCUMULATE, weight_by="tokens", monitor=monitor, **METHODS[method]
     )
     params = Transformer().init(jax.random.key(0), jnp.zeros((1, LENGTH), int))["params"]
-    run = {"params": params, "opt_state": tx.init(params), "peaks": jnp.zeros((LAYERS, HEADS))}
+    run = Run.create(apply_fn=None, params=params, tx=tx, peaks=jnp.zeros((LAYERS, HEADS)))
     shardings = jax.tree.map(sharding_of, run)
     run = jax.device_put(run, shardings)
 
     @functools.partial(jax.jit, out_shardings=shardings)
-    def step(run: dict, batch: dict, flush: bool) -> dict:
-        (loss, logits), grads = jax.value_and_grad(loss_of, has_aux=True)(run["params"], batch)
+    def step(run: Run, batch: dict, flush: bool) -> Run:
+        (loss, logits), grads = jax.value_and_grad(loss_of, has_aux=True)(run.params, batch)
         # The optimizer gets the keywords of a window's last call, so carry the maximum until then.
-        is_open = oc.metrics(run["opt_state"])["skip/micro_step"] > 0
-        peaks = jnp.fmax(jnp.where(is_open, run["peaks"], 0), logits.astype(float))
-        updates, opt_state = tx.update(
-            grads,
-            run["opt_state"],
-            run["params"],
-            value=loss,
-            tokens=batch["mask"].sum(),
-            flush=flush,
-            max_logits={"layers/MultiHeadAttention_0": peaks},
-        )
-        params = optax.apply_updates(run["params"], updates)
-        return {"params": params, "opt_state": opt_state, "peaks": peaks}
+        is_open = oc.metrics(run.opt_state)["skip/micro_step"] > 0
+        peaks = jnp.fmax(jnp.where(is_open, run.peaks, 0), logits.astype(float))
+        told = {
+            "tokens": batch["mask"].sum(),
+            "flush": flush,
+            "max_logits": {"layers/MultiHeadAttention_0": peaks},
+        }
+        return run.apply_gradients(grads=grads, value=loss, extra_args=told, peaks=peaks)
 
     train_text, test_text = text()
     with contextlib.ExitStack() as stack:
@@ -178,8 +178,8 @@ def train(
             run = jax.block_until_ready(step(run, batch, ends_epoch))
             if manager and ((index + 1) % 200 == 0 or index + 1 == stop):
                 manager.save(index + 1, args=ocp.args.StandardSave(run))
-    bits, logits = jax.jit(loss_of)(run["params"], make_batch(test_text, 0, 512, corrupt=False))
-    return float(bits), float(logits.max()), run["opt_state"]
+    bits, logits = jax.jit(loss_of)(run.params, make_batch(test_text, 0, 512, corrupt=False))
+    return float(bits), float(logits.max()), run.opt_state
 
 
 def main(argv: list[str] | None = None) -> dict[str, tuple[float, float]]:

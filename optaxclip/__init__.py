@@ -51,13 +51,14 @@ from optaxclip._settings import docstrings as _docstrings
 from optaxclip._step.assemble import stabilize, with_clipping
 from optaxclip._step.loss_scale import unscale
 from optaxclip._step.monitor import monitor
+from optaxclip._step.skipped import unless_skipped
 from optaxclip._step.wrappers import brake, skip_bad_steps
 from optaxclip._stored import pickles as _pickles
 from optaxclip._tree.grouping import GLOBAL, LEAF, UNIT, labels
 from optaxclip._tree.patterns import optional
 from optaxclip._tree.selection import where
 
-__version__ = "0.3.0"
+__version__ = "0.4.0"
 
 __all__ = [
     "GLOBAL",
@@ -98,6 +99,7 @@ __all__ = [
     "stabilize",
     "stable_adamw",
     "tree_norm",
+    "unless_skipped",
     "unscale",
     "upgrade_state",
     "where",

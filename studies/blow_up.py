@@ -13,6 +13,7 @@ import optax
 import optaxclip as oc
 from examples.flow import bits_per_dim, make_step
 from optaxclip import plot
+from optaxclip.flax import TrainState
 from studies import data
 from studies.tasks import StackedFlow
 
@@ -35,18 +36,18 @@ def main(argv: list[str] | None = None) -> dict[str, tuple[float, oc.Report]]:
         "stabilized": oc.stabilize(sgd, rewind=True, monitor=monitor),
     }
 
-    results = {}
+    step, results = make_step(model, jnp.asarray(seen.pixels)), {}
+
+    def record(run: TrainState, key: jax.Array) -> tuple:
+        run, loss = step(run, key)
+        return run, (oc.metrics(run), loss)
+
     for name, tx in choices.items():
-        step = make_step(model, tx, jnp.asarray(seen.pixels))
-
-        def record(run: tuple, key: jax.Array, step=step) -> tuple:
-            params, state, loss = step(*run, key)
-            return (params, state), (oc.metrics(state), loss)
-
         keys = jax.random.split(jax.random.key(1), args.steps)
-        (params, state), (records, loss) = jax.lax.scan(record, (start, tx.init(start)), keys)
-        bits = float(bits_per_dim(model, params, test.pixels, jax.random.key(0)))
-        results[name] = bits, oc.report(state)
+        run = TrainState.create(apply_fn=model.apply, params=start, tx=tx)
+        run, (records, loss) = jax.lax.scan(record, run, keys)
+        bits = float(bits_per_dim(model, run.params, test.pixels, jax.random.key(0)))
+        results[name] = bits, oc.report(run.opt_state)
         print(f"--- {name}: {bits:.2f} bits per dimension\n{results[name][1]}\n")
         figure = plot.history(records, loss=loss, report=results[name][1])
         figure.savefig(args.folder / f"{name}.png")

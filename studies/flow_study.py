@@ -17,6 +17,7 @@ import optax
 
 import optaxclip as oc
 from examples.flow import bits_per_dim, make_step
+from optaxclip.flax import TrainState
 from studies import data, sweep
 from studies.tasks import StackedFlow
 
@@ -48,19 +49,19 @@ def make_run(depth: int, optimizer: str, method: str, steps: int) -> Callable:
     def run(rate: jax.Array, seed: jax.Array) -> dict[str, jax.Array]:
         shape = optax.cosine_decay_schedule(1.0, steps)
         tx = optax.chain(METHODS[method](depth), OPTIMIZERS[optimizer](lambda t: rate * shape(t)))
-        step = make_step(model, tx, train)
+        step = make_step(model, train)
         init_key, train_key = jax.random.split(jax.random.key(seed))
         first = model.init(init_key, train[:1])["params"]
 
         def advance(carry: tuple) -> tuple:
-            index, params, state, _ = carry
-            return index + 1, *step(params, state, jax.random.fold_in(train_key, index))
+            return step(carry[0], jax.random.fold_in(train_key, carry[0].step))
 
-        _, params, state, _ = jax.lax.while_loop(
-            lambda carry: (carry[0] < steps) & jnp.isfinite(carry[3]),
+        last, _ = jax.lax.while_loop(
+            lambda carry: (carry[0].step < steps) & jnp.isfinite(carry[1]),
             advance,
-            (0, first, tx.init(first), 0.0),
+            (TrainState.create(apply_fn=model.apply, params=first, tx=tx), 0.0),
         )
+        params, state = last.params, last.opt_state
 
         def score(params: dict, pixels: jax.Array) -> jax.Array:
             return bits_per_dim(model, params, pixels, jax.random.key(0))

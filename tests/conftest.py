@@ -1,13 +1,17 @@
+import os
+
 import hypothesis
 import jax
 import pytest
 
 import compiling
+from helpers import ROOT
 from optaxclip._compat import xla
 
 collect_ignore = ["studies"]  # They run for a release, or when they are named.
 
 jax.config.update("jax_num_cpu_devices", 8)
+os.environ.update(KERAS_BACKEND="jax", KERAS_HOME=str(ROOT / ".keras_cache"))
 
 
 def set_promotion(dtypes, ranks):

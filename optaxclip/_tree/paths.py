@@ -18,9 +18,14 @@ def is_hole(node: Any) -> bool:
     return node is None or isinstance(node, optax.MaskedNode)
 
 
+def is_variable(node: Any) -> bool:
+    """An NNX `Variable`, recognised without importing Flax."""
+    return hasattr(type(node), "get_metadata")
+
+
 def _is_box(node: Any) -> bool:
-    """An NNX `Variable` or a Linen `AxisMetadata`, recognised without importing Flax."""
-    return hasattr(type(node), "get_metadata") or hasattr(type(node), "unbox")
+    """That, or a Linen `AxisMetadata`."""
+    return is_variable(node) or hasattr(type(node), "unbox")
 
 
 def instances(tree: Any, kind: Any) -> list[Any]:

@@ -52,7 +52,7 @@ def statistics(run: Run) -> Iterator[Note]:
         evidence = f"The batch statistics hold a NaN or Inf in {abridge(found, 2)}."
         advice = [
             "Training does not use them, but every evaluation will be NaN.",
-            "Reset them, and from now on keep the old ones whenever a batch is bad.",
+            "Reset them, and from now on keep the old ones at a bad batch with oc.unless_skipped.",
         ]
         yield Note("weights", Harm.DAMAGE, [evidence], advice, None)
 
