@@ -10,5 +10,5 @@ def printable(line: str) -> str:
 
 def say(text: str) -> None:
     """Prints it, spelling out what the output's encoding lacks."""
-    encoding = sys.stdout.encoding or "utf-8"
+    encoding = getattr(sys.stdout, "encoding", None) or "utf-8"
     print(text.encode(encoding, "backslashreplace").decode(encoding), flush=True)

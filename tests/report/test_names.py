@@ -2,6 +2,7 @@
 
 import io
 import sys
+import types
 
 import jax
 import numpy as np
@@ -31,6 +32,14 @@ def test_an_output_that_lacks_the_letters(tmp_path, monkeypatch):
     assert main([str(tmp_path / "実験")]) == 0 and rb"\u5b9f\u9a13" in written.getvalue()
     jax.block_until_ready(run(oc.with_logging(oc.monitor(), every=1), {"層": f32(NAN)}))
     assert rb"in \u5c64" in written.getvalue()
+
+
+def test_an_output_that_has_no_encoding_or_is_closed_does_not_stop_a_run(monkeypatch):
+    tee = types.SimpleNamespace(write=(written := []).append, flush=lambda: None)
+    for output in (None, tee):
+        monkeypatch.setattr(sys, "stdout", output)
+        jax.block_until_ready(run(oc.with_logging(oc.monitor(), every=1), {"層": f32(NAN)}))
+    assert "in 層" in "".join(written)
 
 
 @pytest.mark.parametrize("groups", [2, 5])
