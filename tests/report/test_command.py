@@ -186,11 +186,8 @@ def test_what_cannot_be_read_gets_one_line(tmp_path, shell, monkeypatch):
     (tmp_path / "index/_METADATA").unlink()
     refused("index", "broken or incomplete")
 
-    for module, name in (
-        ("orbax.checkpoint", "whole_data"),
-        ("flax.serialization", "whole.msgpack"),
-    ):
-        monkeypatch.setitem(sys.modules, module, None)
+    monkeypatch.setitem(sys.modules, "orbax.checkpoint", None)
+    for name in ("whole_data", "whole.msgpack"):
         refused(name, ".[checkpoints]")
 
 

@@ -54,8 +54,8 @@ def load(path: pathlib.Path, *, arrays: bool) -> Any:
         raise ValueError(f"{path} {what or 'is not a file of Flax bytes'}. {SELF}")
     # Both libraries raise errors of any type on a broken file.
     try:
-        if path.is_file():
-            return require("flax.serialization", "checkpoints").msgpack_restore(path.read_bytes())
+        if path.is_file():  # Orbax has Flax's decoder. To install Flax, pip would upgrade JAX.
+            return _import_orbax().msgpack_utils.msgpack_restore(path.read_bytes())
         if not is_tree(path):
             raise FileNotFoundError("it has no tree with a _METADATA file")
         return _orbax(path, arrays)
@@ -64,6 +64,10 @@ def load(path: pathlib.Path, *, arrays: bool) -> Any:
     except Exception as error:
         reason = (str(error).splitlines() or [type(error).__name__])[0][:200]
         raise ValueError(f"{path} is broken or incomplete: {reason}") from error
+
+
+def _import_orbax() -> Any:
+    return require("orbax.checkpoint", "checkpoints")
 
 
 def _first_bytes(path: pathlib.Path) -> bytes:
@@ -84,7 +88,7 @@ def _stand_in(array: Any) -> Any:
 
 
 def _orbax(path: pathlib.Path, arrays: bool) -> Any:
-    ocp, path = require("orbax.checkpoint", "checkpoints"), path.resolve()
+    ocp, path = _import_orbax(), path.resolve()
     handler = ocp.PyTreeCheckpointHandler()
     stored, structure = jax.tree.flatten(tree := handler.metadata(path).tree)
     leaves: list[Any] = [""] * len(stored)
