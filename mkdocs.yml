@@ -6,7 +6,7 @@ theme:
 nav:
   - Start: [index.md, choosing.md, migrating.md]
   - Guides: [stabilize.md, blow-up.md, training-step.md, loops.md, grouping.md, configs.md]
-  - Reference: [api.md, methods.md, evidence.md, architecture.md]
+  - Reference: [api.md, rules.md, methods.md, evidence.md, architecture.md]
 exclude_docs: "*.py"
 validation:
   anchors: warn

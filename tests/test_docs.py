@@ -20,7 +20,7 @@ pytestmark = pytest.mark.usefixtures("standard_promotion")
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 # Their own tests run them, and go on from there.
-FURTHER = ("blow-up.md", "loops.md", "stabilize.md", "training-step.md")
+FURTHER = ("blow-up.md", "loops.md", "methods.md", "stabilize.md", "training-step.md")
 DOCTESTS = [
     test
     for module in pkgutil.walk_packages(oc.__path__, "optaxclip.")
@@ -60,46 +60,108 @@ def test_page(page, capsys, tmp_path, monkeypatch):
     run_page(page, capsys)
 
 
-@pytest.mark.slow
-def test_the_training_step_and_its_chunks(capsys):
-    page = run_page(ROOT / "docs/training-step.md", capsys)
+@pytest.fixture
+def training_step(capsys):
+    return run_page(ROOT / "docs/training-step.md", capsys)
 
+
+def test_the_recipes_for_lora_and_an_average(training_step):
+    params = {"base": jnp.ones((8, 8)), "lora_a": jnp.ones((8, 1)), "lora_b": jnp.ones((1, 8))}
+    tx = training_step["tx"]
+    updates, state = tx.update(params, tx.init(params), params)
+    assert oc.metrics(state)["clip/norm_before"] == 4 and not updates["base"].any()
+
+    tx = oc.stabilize(optax.sgd(10.0), accumulate=2)
+    params = average = jnp.array([60.0, 80.0])
+    state = tx.init(params)
+    for _ in range(3):
+        updates, state = jax.jit(tx.update)(jnp.array([3.0, 4.0]), state, params)
+        params = optax.apply_updates(params, updates)
+        average = training_step["new_average"](average, params, state, decay=0.5)
+    close(average, jnp.array([59.85, 79.8]))
+
+
+@pytest.mark.slow
+def test_fp8_scales_outlast_a_bad_batch(training_step):
+    nn, x = training_step["nn"], jnp.full((1, 2), 3.0)
+    layer = nn.Dense(2, dot_general_cls=nn.Fp8DirectDotGeneralOp)
+
+    @jax.jit
+    def step(variables, state, x):
+        grads = jax.grad(lambda variables: 64 * layer.apply(variables, x).sum())(variables)
+        return training_step["fp8_step"](variables, state, grads, loss_scale=64)
+
+    variables = jax.jit(layer.init)(jax.random.key(0), x)
+    state = training_step["fp8_tx"].init(variables)
+    for batch in (x, jnp.nan * x):
+        variables, state = step(variables, state, batch)
+    (scales,) = variables[training_step["FP8"]].values()
+    assert scales["input_amax_history"].max() == 3
+
+
+@pytest.mark.slow
+def test_clipping_examples_in_chunks(training_step):
     def loss(params, x):
         return jnp.sum(jnp.tanh(x @ params) ** 2)
 
     shapes = [jax.ShapeDtypeStruct(shape, "float32") for shape in [(820, 820), (1024, 820)]]
-    jitted = jax.jit(page["clipped_mean"], static_argnums=(0, 3))
+    jitted = jax.jit(training_step["clipped_mean"], static_argnums=(0, 3))
     whole, chunked = (
         jitted.lower(loss, *shapes, x).compile().memory_analysis() for x in (1024, 16)
     )
     assert whole.temp_size_in_bytes > 2700e6 and chunked.temp_size_in_bytes < 150e6
     params, batch = random_like((3, 3), 1), random_like((7, 3), 2)
     each = [clip64(jax.grad(loss)(params, x), 1.0) for x in batch]
-    close(page["clipped_mean"](loss, params, batch, 4), sum(each) / 7)
+    close(training_step["clipped_mean"](loss, params, batch, 4), sum(each) / 7)
+
+
+def test_the_readmes_four_clippers_train_a_flow():
+    exec(blocks(ROOT / "README.md")[0][1], made := {})
+    params = {"flows_0": jnp.ones(2), "flows_1": jnp.ones(2)}
+    for name in ("by_norm", "by_value", "each_flow", "agc"):
+        updates, _ = jax.jit(made[name].update)(params, made[name].init(params), params)
+        assert all((x < 0).all() for x in updates.values()), name
 
 
 def test_the_first_run_survives_far_too_high_a_rate(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     opening = blocks(ROOT / "docs/index.md")[:2]
-    assert opening == blocks(ROOT / "README.md")[:2]
+    assert opening == blocks(ROOT / "README.md")[1:3]
     exec(opening[0][1].replace("adamw(1e-2)", "adamw(10.0)"), run := {})
     assert run["loss"] < run["log"][0]["loss"] / 4
     assert "rate" in [finding.kind for finding in run["report"].findings]
 
 
-def test_the_api_page_has_every_export():
+def test_the_api_page_says_what_every_export_is_for():
+    exports = list(oc.__all__)
+    for module in ("plot", "flax", "keras"):
+        exports += [f"{module}.{x}" for x in importlib.import_module(f"optaxclip.{module}").__all__]
     page = (ROOT / "docs/api.md").read_text()
-    shown = re.findall(r"^::: optaxclip\.(\S+)$", page, re.M) + re.findall(r"`oc\.([A-Z]+)`", page)
-    assert sorted(shown) == sorted([*oc.__all__, "plot.history"])
+    tables = "".join(re.findall(r"^\| Name \| For \|\n(.*?\n)\n", page, re.M | re.S))
+    assert sorted(re.findall(r"^\| `(\S+)` \| \S+ .+ \|$", tables, re.M)) == sorted(exports)
+    rendered = re.findall(r"^::: optaxclip\.(\S+)$", page, re.M)
+    assert sorted(rendered) == sorted(x for x in exports if not x.isupper())
 
 
 def test_the_command_and_tensorboard_show_what_the_manual_says(capsys, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    run_page(page := ROOT / "docs/blow-up.md", capsys)
+    records = run_page(page := ROOT / "docs/blow-up.md", capsys)["records"]
     assert main(["checkpoints/"]) == 1
-    assert textwrap.indent(capsys.readouterr().out, "    ") in page.read_text()
+    ending = capsys.readouterr().out.splitlines(keepends=True)[-3:]
+    assert textwrap.indent("".join(ending), "    ") in page.read_text()
     events = EventAccumulator(str(tmp_path / "runs/demo")).Reload()
-    assert [event.value for event in events.Scalars("clip/norm_before/flows_0")][:2] == [5, 10]
+    logged = [event.value for event in events.Scalars("clip/norm_before")]
+    assert logged == [record["clip/norm_before"] for record in records] != []
+
+
+def test_the_spectral_clip_bounds_whole_kernels_of_an_attention(capsys):
+    page = run_page(ROOT / "docs/methods.md", capsys)
+    attention, x = page["nn"].MultiHeadAttention(4), random_like((16, 256), 0)
+    params = jax.jit(attention.init)(jax.random.key(1), x)
+    grads = jax.jit(jax.grad(lambda params: jnp.sum(attention.apply(params, x) ** 2)))(params)
+    updates, _ = jax.jit(page["spectral"].update)(grads, page["spectral"].init(params))
+    kernels = [layer["kernel"].reshape(256, 256) for layer in updates["params"].values()]
+    assert 0.0095 < max(jnp.linalg.norm(kernel, 2) for kernel in kernels) < 0.0101
 
 
 def test_rewinding_to_a_checkpoint(capsys, tmp_path, monkeypatch):

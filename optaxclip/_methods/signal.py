@@ -2,7 +2,7 @@
 
 A model whose signal is clipped drifts, until every ordinary gradient pushes against the high ones
 and has withered to balance what the clip leaves of them. Under a clipped fault it settles, and the
-ordinary gradients push both ways. docs/stabilize.md has the rule.
+ordinary gradients push both ways. docs/rules.md has the rule.
 """
 
 from typing import NamedTuple

@@ -1,4 +1,4 @@
-"""The brake: a limit on what one step may do to the loss. docs/stabilize.md has the rule."""
+"""The brake: a limit on what one step may do to the loss. docs/rules.md has the rule."""
 
 from __future__ import annotations
 

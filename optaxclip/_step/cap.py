@@ -17,7 +17,7 @@ from optaxclip._tree import checks
 from optaxclip._tree.floats import as_float
 from optaxclip._tree.grouping import Options
 
-# Smaller models, such as adapters, must move far for their size. See docs/stabilize.md.
+# Smaller models, such as adapters, must move far for their size. See docs/rules.md.
 _MIN_PARAM_NORM = 30.0
 # A tuned Muon needs the loose cap, and a rate that is too high the tight one.
 _LOOSE, _TIGHT, _STEEPNESS = 0.02, 0.005, 3

@@ -1,4 +1,4 @@
-"""When a run goes back to its snapshot, and how fast it goes on. See docs/stabilize.md.
+"""When a run goes back to its snapshot, and how fast it goes on. See docs/rules.md.
 
 The large arrays move only when they must, and in an order that lets XLA overwrite them: restore
 and check the optimizer's floats, run the optimizer, keep the weights, and then update them.
