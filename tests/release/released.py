@@ -5,8 +5,10 @@ rewrite a file that it has saved. For a new kind of state, add a line to `KINDS`
 """
 
 import dataclasses
+import importlib
 import inspect
 import json
+import os
 import pickle
 import sys
 
@@ -53,8 +55,11 @@ KINDS = {
     "stabilize_rewinding": oc.stabilize(optax.trace(0.5), brake=True, rewind=2),
     "step_in_a_step": oc.with_clipping(oc.stabilize(optax.trace(0.5), brake=True), None, rewind=2),
     "logging": oc.with_logging(oc.clip_by_global_norm(1.0)),
+    "median_auto": oc.clip_by_median(window=4, per="flows_*"),
+    "stabilize_auto": oc.stabilize(optax.trace(0.5)),
+    "brake_alone": oc.brake(optax.trace(0.5), typical_loss=0.5),
 }
-# The steps, whose saved states are of format 1 and need `upgrade_state`. The others open unchanged.
+# The steps that also have a saved state of format 1, which needs `upgrade_state`.
 MIGRATED = ["step", "accumulate", "ratio", "weighted", "excluding", "stabilize", "monitored"]
 MIGRATED += ["braked", "stabilize_braked", "rewinding", "stabilize_rewinding", "step_in_a_step"]
 # Their losses hover about zero, so the brake now lets go. trainers.py has a loss that it suits.
@@ -63,6 +68,11 @@ REPORTERS = KINDS | {
     "per_example": oc.clip_per_example(1.0, per="flows_*"),
     "shared_name": optax.chain(KINDS["step"], KINDS["step"]),
 }
+
+
+def file_of(kind, suffix):
+    """Its state in today's format."""
+    return DATA / "states" / ("format_2" if kind in MIGRATED else "") / f"{kind}.{suffix}"
 
 
 def tree_at(t):
@@ -78,8 +88,15 @@ def advance(tx, steps, state=None):
 
 
 def exports():
-    plots = {f"plot.{name}": getattr(oc.plot, name) for name in oc.plot.__all__}
-    return {name: getattr(oc, name) for name in oc.__all__} | plots
+    """With the methods of the trainers' classes."""
+    found = {name: getattr(oc, name) for name in oc.__all__}
+    for name in ("plot", "flax", "keras"):
+        module = importlib.import_module(f"optaxclip.{name}")
+        found |= {f"{name}.{x}": getattr(module, x) for x in module.__all__}
+    for name in ("flax.TrainState.apply_gradients", "keras.Stabilized.__init__"):
+        owner, _, method = name.rpartition(".")
+        found[name] = getattr(found[owner], method)
+    return found
 
 
 def shape_of(export):
@@ -101,10 +118,12 @@ def metric_keys(kind):
 
 def save(path, content):
     if not path.exists():
+        path.parent.mkdir(exist_ok=True)
         path.write_bytes(content)
 
 
 def main(version):
+    os.environ["KERAS_BACKEND"] = "jax"
     import flax.serialization  # Not above, since the pickles are also tested without Flax.
 
     for kind, tx in KINDS.items():
@@ -112,8 +131,8 @@ def main(version):
         updates, _ = advance(tx, range(6, 11), state)
         # As NumPy arrays: a pickled JAX array names JAX's private modules.
         record = {"state": state, "metrics": oc.metrics(state), "next_updates": updates}
-        save(DATA / f"states/{kind}.msgpack", flax.serialization.to_bytes(record))
-        save(DATA / f"states/{kind}.pickle", pickle.dumps(jax.device_get(record), 4))
+        save(file_of(kind, "msgpack"), flax.serialization.to_bytes(record))
+        save(file_of(kind, "pickle"), pickle.dumps(jax.device_get(record), 4))
     interface = {
         "exports": {name: shape_of(export) for name, export in exports().items()},
         "metrics": {kind: metric_keys(kind) for kind in REPORTERS},

@@ -1,12 +1,13 @@
-"""Runs that 0.3.0 saved go on as they did there, by the upgrade steps of the manual."""
+"""Runs that a release saved go on as they did there: 0.3.0's by the upgrade steps of the manual."""
 
-import functools
 import json
 import pickle
 
 import equinox as eqx
+import flax.serialization
 import jax
 import jax.numpy as jnp
+import keras
 import optax
 import orbax.checkpoint as ocp
 import pytest
@@ -16,18 +17,25 @@ import optaxclip as oc
 import trainers
 from helpers import DATA, close, f32, run, same_bits, slow
 from optaxclip._report.command import main
+from optaxclip.keras import Stabilized, protect
 from released import tree_at
-from trainers import LAST, SAVED, STEPS, TRAINERS, figures
+from trainers import LAST, SAVED, TRAINERS, figures
 
 pytestmark = pytest.mark.usefixtures("standard_promotion")
 
-FOLDER = DATA / "checkpoints/0.3.0"
-EXPECTED = json.loads((FOLDER / "expected.json").read_text())
+OLD, NEW = DATA / "checkpoints/0.3.0", DATA / "checkpoints/0.4.0"  # Formats 1 and 2.
+EXPECTED = {folder: json.loads((folder / "expected.json").read_text()) for folder in (OLD, NEW)}
 
 
-def restore(path):
+def each_run(folder):
+    runs = [name.split("_") for name in EXPECTED[folder] if name != "keras"]
+    cases = [run if run[1] == "everything" else slow(*run) for run in runs]
+    return pytest.mark.parametrize(("library", "kind"), cases)
+
+
+def restore(path, target=None):
     with ocp.StandardCheckpointer() as checkpointer:
-        return checkpointer.restore(path)
+        return checkpointer.restore(path, target)
 
 
 def resume_orbax(job, path):
@@ -49,6 +57,27 @@ def resume_equinox(job, path):
     job.opt_state = oc.upgrade_state(leaves, job.opt_state)
 
 
+def open_orbax(job, path):
+    saved = restore(path, {"params": job.params, "opt_state": job.opt_state})
+    job.params, job.opt_state = saved["params"], saved["opt_state"]
+
+
+def open_nnx(job, path):
+    saved = restore(path, {"model": job.params, "optimizer": nnx.state(job.optimizer)})
+    nnx.update(job.model, saved["model"])
+    nnx.update(job.optimizer, saved["optimizer"])
+
+
+def open_equinox(job, path):
+    with path.open("rb") as file:
+        job.params, job.opt_state = eqx.tree_deserialise_leaves(file, (job.params, job.opt_state))
+
+
+def open_linen(job, path):
+    saved = flax.serialization.from_bytes(job.state(), path.read_bytes())
+    job.params, job.opt_state = saved.params, saved.opt_state
+
+
 def assert_same(found, expected, rtol):
     added = ["brake/active", "brake/factor", "brake/risk", "rewind/missed"]
     kept = {k: x for k, x in found["metrics"].items() if k in expected["metrics"] or k not in added}
@@ -57,11 +86,9 @@ def assert_same(found, expected, rtol):
     close(found, expected, rtol, atol=rtol / 10)
 
 
-@pytest.mark.parametrize("kind", [x if x == "everything" else slow(x) for x in STEPS])
-@pytest.mark.parametrize("library", TRAINERS)
-def test_a_run_goes_on_with_the_same_moments_and_updates(library, kind):
-    job, (saved, later) = TRAINERS[library](kind), EXPECTED[f"{library}_{kind}"]
-    globals()[f"resume_{library}"](job, FOLDER / f"{library}_{kind}")
+def assert_goes_on(folder, load, library, kind):
+    job, (saved, later) = TRAINERS[library](kind), EXPECTED[folder][f"{library}_{kind}"]
+    load(job, folder / f"{library}_{kind}")
     found = figures(job.params, job.opt_state)
     assert (found["params"], found["moments"]) == (saved["params"], saved["moments"])
     assert_same(found, saved, 1e-6)
@@ -69,28 +96,60 @@ def test_a_run_goes_on_with_the_same_moments_and_updates(library, kind):
     assert_same(figures(job.params, job.opt_state), later, 1e-5)
 
 
-@pytest.mark.parametrize("kind", STEPS)
-def test_the_command_reads_them(kind, capsys):
+@each_run(OLD)
+def test_a_run_of_format_1_goes_on_with_the_same_moments_and_updates(library, kind):
+    assert_goes_on(OLD, globals()[f"resume_{library}"], library, kind)
+
+
+@each_run(NEW)
+def test_a_run_of_format_2_opens_unchanged(library, kind):
+    assert_goes_on(NEW, globals()[f"open_{library}"], library, kind)
+
+
+@pytest.mark.parametrize("kind", ["clipped", "stabilized", "everything"])
+@pytest.mark.parametrize("folder", EXPECTED, ids=lambda folder: folder.name)
+def test_the_command_reads_them(folder, kind, capsys):
     reports = []
     for library in ("orbax", "nnx"):
-        assert main([str(FOLDER / f"{library}_{kind}"), "--json"]) == 1
+        assert main([str(folder / f"{library}_{kind}"), "--json"]) == 1
         reports.append(json.loads(capsys.readouterr().out))
-        metrics = EXPECTED[f"{library}_{kind}"][0]["metrics"]
+        metrics = EXPECTED[folder][f"{library}_{kind}"][0]["metrics"]
         counts = f"{SAVED} calls, {metrics['skip/steps']} steps, {metrics['skip/skipped_steps']} "
         assert reports[-1]["text"].startswith(counts)
         first = [x["call"] for x in reports[-1]["findings"] if x["kind"] == "nonfinite"]
         assert first == [None if kind == "clipped" else trainers.NAN_AT]
     numbered = ["lacks the groups' names" in report["text"] for report in reports]
-    assert numbered == [False, kind != "clipped"]
+    assert numbered == [False, folder == OLD and kind != "clipped"]
+
+
+def assert_keras_holds(network, saved):
+    assert_same(figures(network.get_weights(), network.optimizer.state()), saved, 1e-6)
+    assert network.optimizer.iterations == 8
+    close(network.optimizer.learning_rate.value, 0.05)
+
+
+def test_a_keras_model_of_the_old_manuals_class_loads_into_ours():
+    network = keras.models.load_model(OLD / "model.keras")
+    assert type(network.optimizer) is Stabilized
+    assert_keras_holds(network, EXPECTED[OLD]["keras"][0])
 
 
 @pytest.mark.slow
-def test_a_keras_model_goes_on_in_the_manuals_class(tmp_path, monkeypatch):
-    monkeypatch.setenv("KERAS_HOME", str(tmp_path))
-    monkeypatch.setattr(oc, "stabilize", functools.partial(oc.stabilize, max_change=0.005))
-    keras, _ = trainers.keras_with_the_manuals_class()
-    network, (saved, later) = keras.models.load_model(FOLDER / "model.keras"), EXPECTED["keras"]
-    assert_same(figures(network.get_weights(), network.optimizer.state()), saved, 1e-6)
+def test_its_weights_go_on_as_they_did_under_the_old_cap():
+    (saved, later), head = EXPECTED[OLD]["keras"], keras.layers.Dense(1, name="head")
+    network = keras.Sequential([keras.Input((2,)), head], name="net")
+    network.compile(Stabilized(0.05, max_change=0.005), loss="mse")
+    network.optimizer.build(network.trainable_variables)
+    network.load_weights(OLD / "model.keras")
+    assert_keras_holds(network, saved)
+    assert_same(trainers.fit_keras(network), later, 1e-5)
+
+
+@pytest.mark.slow
+def test_a_keras_model_of_format_2_goes_on():
+    network, (saved, later) = keras.models.load_model(NEW / "model.keras"), EXPECTED[NEW]["keras"]
+    assert_keras_holds(network, saved)
+    protect(network)
     assert_same(trainers.fit_keras(network), later, 1e-5)
 
 

@@ -12,9 +12,9 @@ import pytest
 import optaxclip as oc
 import wrapped
 from helpers import DATA, NAN, close, f32, once, run, same_bits
-from released import KINDS, LET_GO, MIGRATED, advance, tree_at
+from released import KINDS, LET_GO, MIGRATED, advance, file_of, tree_at
 
-each_kind = pytest.mark.parametrize("kind", [x for x in KINDS if x not in MIGRATED])
+each_kind = pytest.mark.parametrize("kind", KINDS)
 each_step = pytest.mark.parametrize("kind", MIGRATED)
 
 
@@ -34,7 +34,7 @@ def assert_resumes(tx, state, saved, lets_go=False):
 @each_kind
 def test_flax_bytes_open_and_resume(kind):
     serialization = pytest.importorskip("flax.serialization")
-    saved = serialization.msgpack_restore((DATA / f"states/{kind}.msgpack").read_bytes())
+    saved = serialization.msgpack_restore(file_of(kind, "msgpack").read_bytes())
     state = serialization.from_state_dict(KINDS[kind].init(tree_at(1)), saved["state"])
     same_bits(serialization.to_state_dict(state), saved["state"])
     assert_resumes(KINDS[kind], state, saved)
@@ -42,7 +42,7 @@ def test_flax_bytes_open_and_resume(kind):
 
 @each_kind
 def test_a_pickle_opens_and_resumes(kind):
-    saved = pickle.loads((DATA / f"states/{kind}.pickle").read_bytes())
+    saved = pickle.loads(file_of(kind, "pickle").read_bytes())
     assert_resumes(KINDS[kind], saved["state"], saved)
 
 
@@ -52,7 +52,7 @@ def test_a_new_pickle_names_the_same_modules(kind):
         words = (word for _, word, _ in pickletools.genops(pickled) if isinstance(word, str))
         return {word for word in words if word.startswith("optaxclip")}
 
-    saved = modules((DATA / f"states/{kind}.pickle").read_bytes())
+    saved = modules(file_of(kind, "pickle").read_bytes())
     assert saved and modules(pickle.dumps(KINDS[kind].init(tree_at(1)))) == saved
 
 

@@ -6,10 +6,10 @@ beside it what the next calls give. Never rewrite a folder that it has saved.
 
 import json
 import os
-import re
 import sys
 
 import equinox as eqx
+import flax.serialization
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -18,12 +18,14 @@ import orbax.checkpoint as ocp
 from flax import nnx
 
 import optaxclip as oc
-from helpers import DATA, ROOT
+from helpers import DATA
+from optaxclip.flax import TrainState
 
 ADAM = optax.adamw(optax.linear_schedule(0.2, 0.02, 60))
 STEPS = {
     "clipped": oc.with_clipping(ADAM, 1.0),
     "stabilized": oc.stabilize(ADAM, brake=False, max_change=0.005),
+    "default": oc.stabilize(ADAM),
     "everything": oc.stabilize(
         ADAM, max_change=0.02, rewind=4, accumulate=3, weight_by="tokens", skip_ratio=50.0
     ),
@@ -102,7 +104,18 @@ class NNX:
         save_with_orbax(path, {"model": self.params, "optimizer": nnx.state(self.optimizer)})
 
 
-TRAINERS = {"orbax": Plain, "nnx": NNX, "equinox": Equinox}
+class Linen(Plain):
+    """Our `TrainState`, saved as Flax's bytes."""
+
+    def state(self):
+        fields = {"params": self.params, "opt_state": self.opt_state, "batch_stats": jnp.ones(2)}
+        return TrainState(step=SAVED, apply_fn=None, tx=STEPS[self.kind], **fields)
+
+    def save(self, path):
+        path.write_bytes(flax.serialization.to_bytes(self.state()))
+
+
+TRAINERS = {"orbax": Plain, "nnx": NNX, "equinox": Equinox, "linen": Linen}
 
 
 def numbers(tree):
@@ -113,17 +126,6 @@ def figures(params, opt_state):
     moments = [optax.tree.get(opt_state, name) for name in ("mu", "nu")]
     metrics = {key: x.item() for key, x in oc.metrics(opt_state).items()}
     return {"params": numbers(params), "moments": numbers(moments), "metrics": metrics}
-
-
-def keras_with_the_manuals_class():
-    """The module, and the class of docs/loops.md."""
-    os.environ["KERAS_BACKEND"] = "jax"
-    import keras
-
-    page = (ROOT / "docs/loops.md").read_text()
-    code = re.search(r"^@keras\.saving.*?(?=\n\n\n)", page, re.DOTALL | re.MULTILINE)[0]
-    exec(code, names := {"keras": keras, "jax": jax, "optax": optax, "oc": oc})
-    return keras, names["Stabilized"]
 
 
 def fit_keras(network):
@@ -145,10 +147,15 @@ def main(version):
             run.advance(range(SAVED, LAST))
             expected[f"{library}_{kind}"] = [saved, figures(run.params, run.opt_state)]
 
-    keras, stabilized = keras_with_the_manuals_class()
+    os.environ["KERAS_BACKEND"] = "jax"
+    import keras
+
+    from optaxclip.keras import Stabilized, protect
+
     keras.utils.set_random_seed(0)
     network = keras.Sequential([keras.Input((2,)), keras.layers.Dense(1, name="head")], name="net")
-    network.compile(stabilized(0.05), loss="mse")
+    network.compile(Stabilized(0.05, optimizer="adamw", accumulate=2), loss="mse")
+    protect(network)
     saved = fit_keras(network)
     network.save(folder / "model.keras")
     expected["keras"] = [saved, fit_keras(network)]
