@@ -19,7 +19,7 @@ from optaxclip._selfcheck.compare import Check, error
 from optaxclip._selfcheck.transformer import transformer
 
 CHECKS = [*norms.CHECKS, *arrays.CHECKS, *rules.CHECKS, *steps.CHECKS, *sharded.CHECKS]
-_SECONDS = 540  # The speed table cuts itself short to end by then.
+_SECONDS = 510  # The speed table cuts itself short by then, but for its last three rounds.
 
 
 def main(argv: list[str] | None = None) -> int:
