@@ -28,7 +28,8 @@ class TrainState(train_state.TrainState):
         batch_stats: BatchNorm's running statistics, or None if the model has none.
     """
 
-    batch_stats: Any = struct.field(default=None, kw_only=True)
+    # With a plain default, a subclass that declares this field again would inherit it.
+    batch_stats: Any = struct.field(default_factory=lambda: None, kw_only=True)
 
     def apply_gradients(
         self,
@@ -44,8 +45,8 @@ class TrainState(train_state.TrainState):
             grads: The gradients of `params`.
             value: The loss, with which `stabilize` brakes.
             extra_args: More keywords for `tx.update`, such as `{"flush": is_last}`.
-            **fields: New values of the state's fields. After a bad batch, `batch_stats` and the
-                scales of FP8 layers stay as they were. Any other, such as a random key or a
+            **fields: New values of the state's fields. `batch_stats` and the scales of FP8 layers
+                are guarded as by `oc.unless_skipped`. Any other, such as a random key or a
                 `DynamicScale`, always takes its new value.
         """
         self._check(fields)

@@ -70,7 +70,7 @@ class Brake:
             raise TypeError(
                 "The brake needs the loss: call update(grads, state, params, value=loss). If your "
                 "loop hides it, give the brake a typical_loss=, such as the untrained model's "
-                "loss. TrainState.apply_gradients passes no keywords on, unless you override it."
+                "loss. optaxclip.flax.TrainState and optaxclip.keras.protect pass the loss on."
             )
         return not is_blind
 

@@ -22,7 +22,8 @@ def unless_skipped(opt_state: Any, new: T, old: T) -> T:
     A call is bad if it was skipped, or if its micro-batch was dropped. One that is only accumulated
     is good. You also get `old` if `new` has a NaN or Inf where `old` has none, since a variance can
     overflow while the gradient stays finite. Either way you get the whole of one tree, so leave out
-    what must always advance, such as a random key.
+    what must always advance, such as a random key. Inputs that are huge but finite do get in, since
+    BatchNorm hides them from the gradient, and they fade only with its momentum.
 
     Args:
         opt_state: The state after that call, of `stabilize`, `with_clipping` or `skip_bad_steps`.

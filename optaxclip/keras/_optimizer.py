@@ -6,6 +6,7 @@ import contextlib
 import contextvars
 import dataclasses
 import inspect
+import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -26,6 +27,10 @@ _IN_PLACE_OF = {
     "weight_decay": 'optimizer="adamw", optimizer_args={"weight_decay": ...}',
     "gradient_accumulation_steps": "accumulate",
 }
+_UNPROTECTED = (
+    "Stabilized is not given the loss, so it has no brake, and BatchNorm has no guard. Call "
+    "optaxclip.keras.protect(model), also after load_model. To do without, pass brake=False."
+)
 
 
 @contextlib.contextmanager
@@ -65,8 +70,8 @@ class Stabilized(keras.optimizers.Optimizer):
     Args:
         learning_rate: A number, or a Keras `LearningRateSchedule`.
         optimizer: The name of one of Optax's, or a function from `learning_rate` to any optimizer.
-            To be saved, such a function needs `keras.saving.register_keras_serializable`.
-        optimizer_args: Its other arguments, such as `{"weight_decay": 0.01}`.
+        optimizer_args: Its other arguments, such as `{"weight_decay": 0.01}`. To be saved, a
+            function here or as `optimizer` needs `keras.saving.register_keras_serializable`.
         name: The name that Keras knows it by.
         **options: Those of `stabilize`, such as `rewind=True`. There a variable is known by its
             number and path, as in `0/net/head/kernel`, so give `per` as `{name: patterns}`.
@@ -149,6 +154,8 @@ class Stabilized(keras.optimizers.Optimizer):
         rate, trained = keras.ops.convert_to_tensor(self.learning_rate), model.trained
         named = {name: given[id(x)] for name, x in trained.items()}
         extra = {**_KEYWORDS.get({}), **extra}
+        if "value" not in extra and not {"brake", "typical_loss"} & self._settings().keys():
+            warnings.warn(_UNPROTECTED, stacklevel=2)
         updates, state = self._update(rate, named, state, model.params(), **extra)
         self._set_state(state)
 
@@ -168,6 +175,12 @@ class Stabilized(keras.optimizers.Optimizer):
         """As in Keras, for a `train_step` of your own. It takes the keywords that `apply` does."""
         with telling(**extra):
             return super().stateless_apply(optimizer_variables, grads, trainable_variables)
+
+    def exclude_from_weight_decay(self, var_list: Any = None, var_names: Any = None) -> None:
+        raise TypeError(
+            "The weight decay is Optax's, so give it a `mask`, such as "
+            'optimizer_args={"mask": lambda params: jax.tree.map(lambda x: x.ndim > 1, params)}.'
+        )
 
     def get_config(self) -> dict[str, Any]:
         own = {key: keras.saving.serialize_keras_object(x) for key, x in self._settings().items()}

@@ -74,6 +74,7 @@ def test_a_bad_batch_cannot_spoil_linens_statistics(accumulate):
 
 def test_a_subclass_has_fields_that_advance_at_a_bad_batch():
     class Scaled(TrainState):
+        batch_stats: jax.Array  # As a subclass of Flax's own has to.
         scaler: dynamic_scale.DynamicScale
 
     scaler, tx = dynamic_scale.DynamicScale(scale=8.0), oc.with_clipping(optax.sgd(1.0), 1.0)

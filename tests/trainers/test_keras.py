@@ -18,7 +18,7 @@ X = np.sin(np.arange(64, dtype=np.float32)).reshape(32, 2)
 Y = X.sum(1, keepdims=True)
 HOLED = np.where(np.arange(32)[:, None] == 9, np.float32("nan"), X)
 # With these, the step is its optimizer's whenever the gradient is finite.
-GUARD_ALONE = {"spike_ratio": None, "max_change": None, "monitor": None}
+GUARD_ALONE = {"spike_ratio": None, "max_change": None, "monitor": None, "brake": False}
 
 
 def network(optimizer, *layers, name="head", metrics=None, **dense):
@@ -34,7 +34,7 @@ def fit(model, x=X, y=Y, **options):
 
 
 def sgd(rate, **options):
-    return Stabilized(rate, optimizer="sgd", **GUARD_ALONE, **options)
+    return Stabilized(rate, optimizer="sgd", **GUARD_ALONE | options)
 
 
 def figures(model):
@@ -85,6 +85,23 @@ def test_a_protected_step_trains_and_logs_as_keras_does():
     close(ours.get_weights(), theirs.get_weights(), atol=1e-6)
 
 
+def test_a_protected_model_can_be_compiled_with_another_optimizer():
+    protect(model := network(Stabilized()))
+    model.compile(keras.optimizers.SGD(0.1), loss="mse")
+    assert fit(model) == fit(network(keras.optimizers.SGD(0.1)))
+
+
+def test_a_mask_spares_the_biases_their_decay():
+    def matrices(params):
+        return jax.tree.map(lambda x: x.ndim > 1, params)
+
+    arguments = {"weight_decay": 0.5, "mask": matrices}
+    optimizer = Stabilized(0.1, optimizer="adamw", optimizer_args=arguments, **GUARD_ALONE)
+    weights = [keras.Variable([[1.0]]), keras.Variable([1.0])]
+    optimizer.apply([0 * x.value for x in weights], weights)
+    close([x.value for x in weights], [[[0.95]], [1]])
+
+
 def test_a_protected_model_brakes_and_keeps_its_statistics_but_not_its_seeds():
     layers = keras.layers.BatchNormalization(momentum=0.5), keras.layers.Dropout(0.1, seed=1)
     protect(model := network(Stabilized(10.0), *layers))
@@ -107,18 +124,18 @@ def test_float16_with_keras_own_loss_scale(tmp_path, request):
     fit(model, HOLED, epochs=10)
     assert model.evaluate(X, Y, verbose=0) < before / 10
     assert figures(model)["brake/active"] == 1 and figures(model)["skip/norm"] < 10
+    assert figures(model)["skip/skipped_steps"] == 10 and model.optimizer.dynamic_scale >= 2**10
     model.save(tmp_path / "half.keras")
     same_bits(figures(keras.models.load_model(tmp_path / "half.keras")), figures(model))
     keras.config.set_dtype_policy("float32")  # Keras now leaves its wrapper out.
     with pytest.warns(UserWarning, match="Skipping variable loading"):
-        same_bits(
-            keras.models.load_model(tmp_path / "half.keras").get_weights(), model.get_weights()
-        )
+        loaded = keras.models.load_model(tmp_path / "half.keras")
+    same_bits(loaded.get_weights(), model.get_weights())
 
 
 @pytest.mark.slow
 def test_a_state_that_starts_as_the_weights_themselves():
-    fit(model := network(Stabilized(0.1, optimizer="schedule_free_sgd")))
+    fit(model := network(Stabilized(0.1, optimizer="schedule_free_sgd", brake=False)))
     assert figures(model)["skip/steps"] == 4
 
 
@@ -160,7 +177,8 @@ def test_a_saved_model_goes_on_as_an_unbroken_one(options, tmp_path):
 
 def test_weights_load_with_the_rate_and_the_state_under_other_names(tmp_path):
     saved, other = network(Stabilized(0.1)), network(Stabilized(0.5), name="a_longer_name")
-    saved.optimizer.apply([np.ones(x.shape, "float32") for x in saved.weights], saved.weights)
+    with pytest.warns(UserWarning, match=r"not given the loss.*protect\(model\)"):
+        saved.optimizer.apply([np.ones(x.shape, "float32") for x in saved.weights], saved.weights)
     saved.save_weights(path := tmp_path / "run.weights.h5")
     other.optimizer.build(other.weights)
     other.load_weights(path)
@@ -229,6 +247,8 @@ def test_other_mistakes(monkeypatch):
     with pytest.raises(ValueError, match=r"needs model\.compile"):
         protect(network("adam"))
     model = network(Stabilized())
+    with pytest.raises(TypeError, match="give it a `mask`"):
+        model.optimizer.exclude_from_weight_decay(var_names=["bias"])
     with pytest.raises(ValueError, match="no state yet"):
         model.optimizer.state()
     model.optimizer.build(model.weights)
