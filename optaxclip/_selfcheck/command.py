@@ -27,7 +27,7 @@ def main(argv: list[str] | None = None) -> int:
         "python -m optaxclip.selfcheck",
         description="On JAX's default device, checks each method and the step against float64 "
         "references, and times them beside Optax. It takes under ten minutes.",
-        epilog="It exits with 1 if a check fails. Speed is never a failure.",
+        epilog="It exits with 1 if a check fails or a timed step raises. To be slow is no failure.",
     )
     parser.add_argument("--only", choices=["checks", "speed"], help="run just this part")
     parser.add_argument("--tiny", action="store_true", help="time a toy model, as a dry run")
@@ -39,7 +39,8 @@ def main(argv: list[str] | None = None) -> int:
         passed, summary = _run_checks()
         verdict.append(summary)
     if args.only != "checks":
-        verdict.append(_run_speed(args.tiny, start + _SECONDS))
+        ran, summary = _run_speed(args.tiny, start + _SECONDS)
+        passed, verdict = passed and ran, [*verdict, summary]
     where = f"on {jax.devices()[0].device_kind}, in {time.perf_counter() - start:.0f} s"
     say(f"{'OK' if passed else 'FAILED'} {where}: {'; '.join(verdict)}.")
     return int(not passed)
@@ -85,11 +86,14 @@ def _passes(check: Check) -> bool:
     return passed
 
 
-def _run_speed(tiny: bool, deadline: float) -> str:
+def _run_speed(tiny: bool, deadline: float) -> tuple[bool, str]:
+    """Whether nothing went wrong, and that in words. Too little free memory is no fault of ours."""
     try:
         is_whole = speed.print_table(transformer(16, 1) if tiny else transformer(), deadline)
-    except Exception:  # Such as a device with too little free memory.
+    except Exception as raised:
         traceback.print_exc()
+        if "RESOURCE_EXHAUSTED" not in str(raised):
+            return False, f"a timed step raised {type(raised).__name__}"
         is_whole = False
     say("")
-    return f"the speed table is {'complete' if is_whole else 'incomplete'}"
+    return True, f"the speed table is {'complete' if is_whole else 'incomplete'}"

@@ -63,10 +63,16 @@ def test_a_check_that_needs_more_devices_is_not_counted_as_passed(capsys, monkey
 
 
 @pytest.mark.usefixtures("two_checks")
-def test_speed_is_never_a_failure(capsys, monkeypatch):
-    monkeypatch.setattr(speed, "Runner", broken)
+def test_a_timed_step_that_raises_is_a_failure_unless_memory_ran_out(capsys, monkeypatch):
+    def too_large(*_):
+        raise RuntimeError("RESOURCE_EXHAUSTED: Out of memory")
+
+    monkeypatch.setattr(speed, "Runner", too_large)
     status, text = call(capsys, "--tiny")
     assert status == 0 and text.endswith("passed; the speed table is incomplete.\n")
+    monkeypatch.setattr(speed, "Runner", broken)
+    status, text = call(capsys, "--tiny")
+    assert status == 1 and re.search(r"FAILED on cpu, .*; a timed step raised \w+\.\n\Z", text)
 
 
 def test_it_leaves_out_what_it_has_no_time_for(capsys, monkeypatch):

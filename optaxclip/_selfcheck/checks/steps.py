@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator
 from typing import Any
 
+import jax.numpy as jnp
 import numpy as np
 import optax
 
@@ -139,12 +140,30 @@ def _stabilized(**options: Any) -> Pair:
     return many_steps(tx, grads, start, expected[1], **extra), expected
 
 
+def healthy_run() -> Pair:
+    """Only the NaN is acted on, so the other steps are Adam's own."""
+    shapes = {"kernel": (12, 64, 32), "bias": (12, 32)}
+    grads, good = draw(shapes, dtype=jnp.bfloat16), np.arange(12) != 7
+    grads["bias"][7, 3], expected = np.nan, {x: np.zeros(shape) for x, shape in shapes.items()}
+    for name, rows in grads.items():
+        first, second = f64(0), f64(0)
+        for count, call in enumerate(np.flatnonzero(good), 1):
+            grad = f64(rows[call])
+            first, second = (first + grad) / 2, 0.75 * second + grad**2 / 4
+            mean, square = first / (1 - 0.5**count), second / (1 - 0.75**count)
+            expected[name][call] = -1e-4 * mean / np.sqrt(square)
+    tx = oc.stabilize(optax.adam(1e-4, 0.5, 0.75, 0.0))
+    start = draw({name: shape[1:] for name, shape in shapes.items()}, 1)
+    return many_steps(tx, grads, start, value=np.full(12, 9, np.float32))[0], expected
+
+
 CHECKS = [
     Check("skip_bad_steps", "", skip_bad_steps),
     Check("brake", "", brake, REPEATED),
     Check("with_clipping", "", with_clipping),
     Check("with_clipping", "a costly optimizer", costly_optimizer, REPEATED),
     Check("with_clipping", "accumulation, loss scale", accumulation),
+    Check("stabilize", "Adam, bfloat16", healthy_run, REPEATED),
     Check("stabilize", "cap", lambda: _stabilized(brake=False), SENSITIVE),
     Check("stabilize", "brake, cap, rewind", lambda: _stabilized(rewind=7), SENSITIVE),
 ]
