@@ -122,12 +122,19 @@ def test_the_command_reads_them(folder, kind, capsys):
     assert numbered == [False, folder == OLD and kind != "clipped"]
 
 
+loads_layers = pytest.mark.skipif(
+    tuple(map(int, keras.__version__.split(".")[:2])) < (3, 16),
+    reason="an earlier Keras than the one that saved them cannot build the layers",
+)
+
+
 def assert_keras_holds(network, saved):
     assert_same(figures(network.get_weights(), network.optimizer.state()), saved, 1e-6)
     assert network.optimizer.iterations == 8
     close(network.optimizer.learning_rate.value, 0.05)
 
 
+@loads_layers
 def test_a_keras_model_of_the_old_manuals_class_loads_into_ours():
     network = keras.models.load_model(OLD / "model.keras")
     assert type(network.optimizer) is Stabilized
@@ -138,7 +145,7 @@ def test_a_keras_model_of_the_old_manuals_class_loads_into_ours():
 def test_its_weights_go_on_as_they_did_under_the_old_cap():
     (saved, later), head = EXPECTED[OLD]["keras"], keras.layers.Dense(1, name="head")
     network = keras.Sequential([keras.Input((2,)), head], name="net")
-    network.compile(Stabilized(0.05, max_change=0.005), loss="mse")
+    network.compile(Stabilized(0.05, max_change=0.005, brake=False), loss="mse")
     network.optimizer.build(network.trainable_variables)
     network.load_weights(OLD / "model.keras")
     assert_keras_holds(network, saved)
@@ -146,6 +153,7 @@ def test_its_weights_go_on_as_they_did_under_the_old_cap():
 
 
 @pytest.mark.slow
+@loads_layers
 def test_a_keras_model_of_format_2_goes_on():
     network, (saved, later) = keras.models.load_model(NEW / "model.keras"), EXPECTED[NEW]["keras"]
     assert_keras_holds(network, saved)

@@ -153,6 +153,6 @@ def test_no_two_steps_share_their_noise(noise):
 
 
 def test_dp_sgd_draws_new_noise_at_every_step():
-    dpsgd = optax.contrib.dpsgd(0.01, l2_norm_clip=1.0, noise_multiplier=1.0, key=KEY)
+    dpsgd = optax.chain(optax.contrib.differentially_private_aggregate(1, 1, KEY), optax.sgd(0.01))
     tx, examples = oc.stabilize(dpsgd, max_change=None), f32(1e6, 1, 1, 1).reshape(4, 1, 1)
     close(run(tx, examples, f32(0))[0], run(dpsgd, examples, f32(0))[0])

@@ -160,7 +160,8 @@ def test_a_line_search_sees_gradients_that_swing(optimizer):
 
 
 def test_under_dp_sgd_no_example_sways_another():
-    dpsgd = optax.contrib.dpsgd(0.1, l2_norm_clip=1.0, noise_multiplier=0.1, key=jax.random.key(0))
+    private = optax.contrib.differentially_private_aggregate(1.0, 0.1, jax.random.key(0))
+    dpsgd = optax.chain(private, optax.sgd(0.1))
     examples = jnp.ones((9, 2, 1)).at[6, 0].set(1e4)
     updates, _ = run(oc.stabilize(dpsgd), examples, f32(0), value=jnp.full(9, 0.01))
     close(updates, run(dpsgd, examples, f32(0))[0])
