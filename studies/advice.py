@@ -16,8 +16,9 @@ from studies.faults import DEFAULT, MODELS, Plant
 TOO_HIGH = [1, 10, 100, 1000]
 SEEDS = 4
 # Beside the four models, each with its tuned rate. The brake is too tight for the last two.
-RATED = {"PPO": 3e-3, "DQN": 3e-3, "GAN": 0.01, "LoRA": 0.01, "variational": 3.0, "Muon": 0.01}
-RATED |= {"a mean for a sum": 0.01, "GRPO, further from it": 0.01}
+_SUITED = ("PPO", "DQN", "GAN", "LoRA", "variational", "Muon")
+_TOO_TIGHT = ("a mean for a sum", "GRPO, further from it")
+RATED = {problem: healthy.saved()[problem]["rate"] for problem in (*_SUITED, *_TOO_TIGHT)}
 
 
 def finding(checkpoint: dict, kind: str) -> str:

@@ -1,7 +1,6 @@
 """Healthy runs, and what the report may truly say of each."""
 
 import functools
-import pathlib
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -9,7 +8,15 @@ import jax
 import optax
 
 import optaxclip as oc
-from studies import designed_tasks, faults, healthy_tasks, shifting_tasks, study, sweep, tasks
+from studies import (
+    designed_tasks,
+    faults,
+    healthy,
+    healthy_tasks,
+    shifting_tasks,
+    study,
+    tasks,
+)
 
 PARTS = 5  # A run is asked after each.
 
@@ -24,10 +31,7 @@ class Healthy(NamedTuple):
 def _tuned() -> dict[str, Healthy]:
     """The problems of studies/healthy.py that `stabilize` does not harm."""
     every = healthy_tasks.PROBLEMS | healthy_tasks.ODD
-    rows = sweep.load(pathlib.Path(__file__).parent / "results/healthy.jsonl")
-    rates = {
-        x["problem"]: x["rate"] for x in rows if x["method"] == "stabilize" and x["ratio"] <= 1.25
-    }
+    rates = {x: row["rate"] for x, row in healthy.saved().items() if row["ratio"] <= 1.25}
     true = dict.fromkeys(["GRPO", "GRPO, near its reference", "PPO", "DQN", "GAN"], "loss")
     true |= dict.fromkeys(["curriculum", "two tasks in turn"], "loss shift")
     return {x: Healthy(*every[x], rates[x], true.get(x, "")) for x in every if x in rates}

@@ -74,6 +74,12 @@ def tables(rows: list[dict]) -> list[str]:
     ]
 
 
+def saved() -> dict[str, dict]:
+    """By problem, the saved row of `stabilize`. Its rate is the bare optimizer's best."""
+    rows = sweep.load(pathlib.Path(__file__).parent / "results/healthy.jsonl")
+    return {row["problem"]: row for row in rows if row["method"] == "stabilize"}
+
+
 def main(argv: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--results", type=pathlib.Path, default="runs/healthy.jsonl")

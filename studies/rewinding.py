@@ -16,6 +16,7 @@ import optax
 
 import optaxclip as oc
 from studies import healthy_tasks, study, sweep, tasks
+from studies.healthy import saved
 
 SEEDS = 5
 OFF, ON, BLIND, EAGER = "without", "rewind", "rewind, no loss", "at twice the first loss"
@@ -174,9 +175,7 @@ def main(argv: list[str] | None = None) -> None:
 
 
 def tuned_rates() -> dict[str, float]:
-    """Of the healthy problems, as studies/healthy.py found them."""
-    rows = sweep.load(pathlib.Path(__file__).parent / "results/healthy.jsonl")
-    return {row["problem"]: row["rate"] for row in rows if row["problem"] in healthy_tasks.PROBLEMS}
+    return {x: row["rate"] for x, row in saved().items() if x in healthy_tasks.PROBLEMS}
 
 
 if __name__ == "__main__":
