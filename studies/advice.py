@@ -18,7 +18,8 @@ SEEDS = 4
 # Beside the four models, each with its tuned rate. The brake is too tight for the last two.
 _SUITED = ("PPO", "DQN", "GAN", "LoRA", "variational", "Muon")
 _TOO_TIGHT = ("a mean for a sum", "GRPO, further from it")
-RATED = {problem: healthy.saved()[problem]["rate"] for problem in (*_SUITED, *_TOO_TIGHT)}
+_SAVED = healthy.saved()
+RATED = {problem: _SAVED[problem]["rate"] for problem in (*_SUITED, *_TOO_TIGHT)}
 
 
 def finding(checkpoint: dict, kind: str) -> str:
